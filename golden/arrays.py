@@ -1,0 +1,46 @@
+"""Reads NumPy arrays and torch tensors alike, without importing torch."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def is_tensor(values: Any) -> bool:
+    return hasattr(values, "detach")
+
+
+def to_dtype(dtype: Any) -> np.dtype[Any]:
+    """Returns the NumPy type for a NumPy type, a torch type or a name such as "bfloat16"."""
+    if isinstance(dtype, np.dtype | type):
+        return np.dtype(dtype)
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def to_numpy(values: Any) -> Array:
+    """Returns the same bits as a NumPy array. A CPU tensor is not copied."""
+    if not is_tensor(values):
+        return np.asarray(values)
+    tensor = values.detach().cpu().resolve_conj().resolve_neg()
+    dtype = to_dtype(tensor.dtype)
+    if hasattr(ml_dtypes, dtype.name):
+        # Whoever made the tensor has imported torch.
+        tensor = tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
+    array: Array = tensor.numpy().view(dtype)
+    return array
+
+
+def to_float64(values: Any) -> Array:
+    return to_numpy(values).astype(np.float64, copy=False)
+
+
+def is_integer(dtype: np.dtype[Any]) -> bool:
+    """True for integers and booleans. NumPy's `kind` says nothing useful about ml_dtypes' floats."""
+    return dtype.kind in "biu"

@@ -1,0 +1,107 @@
+"""The expert layer's named cases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moekit.golden.arrays import Array, to_dtype
+from moekit.golden.case import Case, reproducible
+from moekit.golden.expert_layer.reference import expert_layer, stacked
+
+
+def _route(
+    rng: np.random.RandomState, routing: str, tokens: int, slots: int, top_k: int
+) -> tuple[Array, Array]:
+    weights = rng.uniform(0.5, 1.5, (tokens, top_k)) / top_k
+    if routing == "holes":
+        # Repeats and both "not here" ids, whose weights must never be read.
+        ids = rng.randint(-1, slots + 1, (tokens, top_k))
+        ids[:1] = -1
+        weights[(ids == -1) | (ids == slots)] = np.nan
+    else:
+        popularity = {"uniform": np.ones(slots), "skewed": np.arange(1.0, slots + 1) ** 2}[routing]
+        ids = np.argsort(rng.uniform(size=(tokens, slots)) * popularity, kind="stable")[:, :top_k]
+    return ids.astype(np.int64), weights.astype(np.float32)
+
+
+def build(
+    rng: np.random.RandomState,
+    *,
+    tokens: int,
+    experts: int,
+    top_k: int,
+    hidden: int,
+    intermediate: int,
+    dtype: str = "float32",
+    activation: str = "silu",
+    routing: str = "uniform",
+    gain: float = 1.0,
+    biases: bool = False,
+    expert_map: Sequence[int] | None = None,
+    accumulate: bool = False,
+) -> dict[str, Array]:
+    """Draws a layer and its input, and computes `y`. `gain` is the RMS of the gate and up outputs."""
+
+    def normal(shape: tuple[int, ...], scale: float, dtype: str) -> Array:
+        return (rng.standard_normal(shape) * scale).astype(np.float32).astype(to_dtype(dtype))
+
+    gate = normal((experts, intermediate, hidden), gain / np.sqrt(hidden), "bfloat16")
+    up = normal((experts, intermediate, hidden), gain / np.sqrt(hidden), "bfloat16")
+    down = normal((experts, hidden, intermediate), 1 / np.sqrt(intermediate), "bfloat16")
+    x = normal((tokens, hidden), 1.0, dtype)
+    slots = experts if expert_map is None else len(expert_map)
+    ids, weights = _route(rng, routing, tokens, slots, top_k)
+
+    options: dict[str, Array] = {}
+    if biases:
+        options["gate_bias"] = normal((experts, intermediate), 0.5 * gain, "float32")
+        options["up_bias"] = normal((experts, intermediate), 0.5 * gain, "float32")
+        options["down_bias"] = normal((experts, hidden), 0.25 * gain**2, "float32")
+    if expert_map is not None:
+        options["expert_map"] = np.array(expert_map, np.int64)
+    if accumulate:
+        options["accumulate_into"] = normal((tokens, hidden), 0.25 * gain**2, dtype)
+
+    layer = stacked(gate, up, down)
+    y = expert_layer(x, ids, weights, layer, experts, activation=activation, **options)
+    inputs = {"x": x, "expert_ids": ids, "routing_weights": weights}
+    return {"gate": gate, "up": up, "down": down, **inputs, **options, "y": reproducible(y)}
+
+
+def _case(name: str, seed: int, shape: Sequence[int], summary: str, **options: Any) -> Case:
+    sizes = dict(zip(("tokens", "experts", "top_k", "hidden", "intermediate"), shape, strict=True))
+    params = {**sizes, "dtype": "float32", "activation": "silu", **options}
+    return Case(name, seed, build, params, summary)
+
+
+# Shapes are (T, E, K, H, I). Never change a released row: add one.
+CASES = (
+    _case("decode", 1, (1, 8, 4, 256, 128), "one token", dtype="bfloat16"),
+    _case("prefill", 2, (150, 8, 2, 256, 128), "busy and idle experts", routing="skewed"),
+    _case("ragged", 3, (19, 3, 2, 203, 97), "H and I odd", dtype="float16"),
+    _case("holes", 4, (33, 4, 3, 128, 96), "ids -1 and E, repeated ids", routing="holes"),
+    _case("gelu", 5, (9, 3, 2, 128, 128), "GELU by erf", activation="gelu"),
+    _case("gelu_tanh", 6, (9, 3, 2, 128, 128), "GELU by tanh", activation="gelu_tanh"),
+    _case(
+        "gpt_oss",
+        7,
+        (21, 4, 2, 192, 192),
+        "biases, with both clamps reached",
+        activation="gpt_oss",
+        gain=4.0,
+        biases=True,
+    ),
+    _case(
+        "mapped",
+        8,
+        (17, 4, 2, 128, 128),
+        "a map that repeats and omits experts; biases; accumulate",
+        routing="holes",
+        expert_map=[3, 0, 3, 1, 0],
+        biases=True,
+        accumulate=True,
+    ),
+)
