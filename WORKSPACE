@@ -1,0 +1,7 @@
+workspace(name = "moekit")
+
+load("//tools:repositories.bzl", "moekit_repositories")
+
+moekit_repositories()
+
+register_toolchains("@moekit_python//:toolchain")

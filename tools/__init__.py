@@ -1,0 +1,1 @@
+"""The `moekit` command and its tools."""

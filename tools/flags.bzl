@@ -1,0 +1,21 @@
+"""Flags of every native package. Plain literals only: pip's build reads this file too."""
+
+COPTS = [
+    "-std=c++17",
+    "-Wall",
+    "-Wextra",
+    "-fvisibility=hidden",
+    "-fvisibility-inlines-hidden",
+    "-ffunction-sections",
+    "-fdata-sections",
+]
+
+LINKOPTS = ["-Wl,--gc-sections", "-lpthread", "-ldl"]
+
+NVCC_COPTS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC"]
+
+# With the runtime linked in, the library loads on a machine that has no CUDA.
+NVCC_LINKOPTS = ["-shared", "-cudart=static", "-Xlinker=--exclude-libs=ALL"]
+
+# sm_N is machine code; compute_N is PTX, which the driver compiles for newer GPUs.
+CUDA_ARCHS = ["sm_80", "sm_90", "compute_90"]

@@ -1,0 +1,62 @@
+"""A package's C++ library and its Python extension."""
+
+load(":flags.bzl", "COPTS", "LINKOPTS")
+
+_KEYS = ["module", "binding", "srcs", "hdrs", "copts", "isa_srcs", "deps", "linkopts"]
+
+# buildifier: disable=unnamed-macro
+def moekit_native(spec):
+    """Defines `:headers`, `:core` (the C++ without Python) and `:extension` (`<module>.so`).
+
+    Args:
+      spec: the `NATIVE` dictionary of the package's sources.bzl.
+    """
+    for key in spec:
+        if key not in _KEYS:
+            fail("NATIVE has an unknown key %r; the keys are %s" % (key, ", ".join(_KEYS)))
+    copts = COPTS + spec.get("copts", [])
+    deps = spec.get("deps", [])
+    native.cc_library(
+        name = "headers",
+        hdrs = spec.get("hdrs", []),
+        deps = [dep.rpartition(":")[0] + ":headers" for dep in deps],
+    )
+
+    # A library for each ISA file, because copts apply to a whole target.
+    isa_libraries = {"//conditions:default": []}
+    for cpu, sources in spec.get("isa_srcs", {}).items():
+        names = []
+        for source, isa_copts in sources.items():
+            names.append("%s_%s" % (cpu, source.replace("/", "_").replace(".", "_")))
+            native.cc_library(
+                name = names[-1],
+                srcs = [source],
+                copts = copts + isa_copts,
+                target_compatible_with = ["@platforms//cpu:" + cpu],
+                visibility = ["//visibility:private"],
+                deps = [":headers"],
+                linkstatic = True,
+                alwayslink = True,
+            )
+        isa_libraries["@platforms//cpu:" + cpu] = names
+
+    # alwayslink, because the core and the ISA files may refer to each other.
+    native.cc_library(
+        name = "core",
+        srcs = spec.get("srcs", []),
+        hdrs = spec.get("hdrs", []),
+        copts = copts,
+        linkopts = LINKOPTS + spec.get("linkopts", []),
+        deps = deps + select(isa_libraries),
+        linkstatic = True,
+        alwayslink = True,
+    )
+    if "module" in spec:
+        native.cc_binary(
+            name = spec["module"] + ".so",
+            srcs = spec["binding"],
+            copts = copts,
+            linkshared = True,
+            deps = [":core", "@moekit_python//:pybind11"],
+        )
+        native.alias(name = "extension", actual = spec["module"] + ".so")
