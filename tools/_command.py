@@ -21,6 +21,8 @@ COMMANDS = {
     "bench sparse_kv": Command("bench.sparse_kv", "time selected-block gather and attention"),
     "bench all_reduce": Command("bench.all_reduce", "time the quantised all-reduce"),
     "bench model": Command("bench.model", "time a whole model"),
+    "bench quality": Command("bench.quality", "measure what quantisation costs a real model"),
+    "bench build_ggml": Command("bench.build_ggml", "build ggml for this CPU, as a peer"),
     "bench all": Command("bench.all", "run every benchmark that this machine supports"),
     "golden": Command("golden.generate", "list and write golden cases"),
     "verify": Command("tools.verify", "check and time a kernel against its reference"),

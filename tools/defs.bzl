@@ -12,9 +12,7 @@ def _with(deps, required):
 
 def moekit_library(name, deps = [], **kwargs):
     """A py_library, imported as `moekit.<folder>`. The venv's packages need no `deps`."""
-    required = ["//:init"]
-    if native.package_name().startswith("kernels/"):
-        required.append("//kernels:init")
+    required = ["//:init"] + (["//kernels:init"] if native.package_name().startswith("kernels/") else [])
     native.py_library(name = name, deps = _with(deps, required), **kwargs)
 
 def moekit_binary(name, srcs = None, deps = [], **kwargs):
