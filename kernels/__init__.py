@@ -1,0 +1,58 @@
+"""The public ops. Each is imported on first use, so one op never needs another's dependencies."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moekit.kernels.collectives import (
+        ExpertParallelMoE,
+        compressed_all_reduce,
+        compression_hook,
+        quant_all_reduce,
+    )
+    from moekit.kernels.cpu_moe import CpuExperts, CpuPool
+    from moekit.kernels.gpu_moe import MoE, Router, dispatch, moe_experts
+    from moekit.kernels.models import load_model
+    from moekit.kernels.sparse_kv import choose_blocks, select_kv, selected_attention
+
+__all__ = [
+    "CpuExperts",
+    "CpuPool",
+    "ExpertParallelMoE",
+    "MoE",
+    "Router",
+    "choose_blocks",
+    "compressed_all_reduce",
+    "compression_hook",
+    "dispatch",
+    "load_model",
+    "moe_experts",
+    "quant_all_reduce",
+    "select_kv",
+    "selected_attention",
+]
+
+_PACKAGES = {
+    "collectives": (
+        "ExpertParallelMoE",
+        "compressed_all_reduce",
+        "compression_hook",
+        "quant_all_reduce",
+    ),
+    "cpu_moe": ("CpuExperts", "CpuPool"),
+    "gpu_moe": ("MoE", "Router", "dispatch", "moe_experts"),
+    "models": ("load_model",),
+    "sparse_kv": ("choose_blocks", "select_kv", "selected_attention"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for package, names in _PACKAGES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{package}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
