@@ -1,1 +1,1 @@
-"""Float64 references, seeded cases and the comparison rule. Imports neither torch nor a kernel."""
+"""Float64 references, seeded cases and the comparison rule. They need no torch and no kernel."""

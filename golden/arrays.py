@@ -42,5 +42,5 @@ def to_float64(values: Any) -> Array:
 
 
 def is_integer(dtype: np.dtype[Any]) -> bool:
-    """True for integers and booleans. NumPy's `kind` says nothing useful about ml_dtypes' floats."""
+    """True for integers and booleans; everything else, ml_dtypes' types included, is a float."""
     return dtype.kind in "biu"

@@ -43,7 +43,20 @@ def build(
     expert_map: Sequence[int] | None = None,
     accumulate: bool = False,
 ) -> dict[str, Array]:
-    """Draws a layer and its input, and computes `y`. `gain` is the RMS of the gate and up outputs."""
+    """Draws a layer and its input, and computes `y`. `gain` is the RMS of the gate's output."""
+    if expert_map is not None and not (
+        isinstance(expert_map, list | tuple) and all(type(e) is int for e in expert_map)
+    ):
+        raise ValueError(f"expert_map must be a list of experts, got {expert_map}")
+    slots = experts if expert_map is None else len(expert_map)
+    if tokens < 0 or min(experts, hidden, intermediate) < 1:
+        raise ValueError("experts, hidden and intermediate must be positive, tokens at least 0")
+    if not 1 <= top_k <= slots:
+        raise ValueError(f"top_k must be from 1 to {slots}, got {top_k}")
+    if dtype not in ("float32", "float16", "bfloat16"):
+        raise ValueError(f"dtype must be float32, float16 or bfloat16, got {dtype!r}")
+    if routing not in ("uniform", "skewed", "holes"):
+        raise ValueError(f"routing must be uniform, skewed or holes, got {routing!r}")
 
     def normal(shape: tuple[int, ...], scale: float, dtype: str) -> Array:
         return (rng.standard_normal(shape) * scale).astype(np.float32).astype(to_dtype(dtype))
@@ -52,7 +65,6 @@ def build(
     up = normal((experts, intermediate, hidden), gain / np.sqrt(hidden), "bfloat16")
     down = normal((experts, hidden, intermediate), 1 / np.sqrt(intermediate), "bfloat16")
     x = normal((tokens, hidden), 1.0, dtype)
-    slots = experts if expert_map is None else len(expert_map)
     ids, weights = _route(rng, routing, tokens, slots, top_k)
 
     options: dict[str, Array] = {}

@@ -1,0 +1,116 @@
+"""A case on disk: one raw little-endian `.bin` file per tensor, and `manifest.json`."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moekit.golden.arrays import Array, to_dtype
+from moekit.golden.case import Case, check_name
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Golden:
+    """A case read back from `folder`. `golden["x"]` is the tensor in `x.bin`."""
+
+    folder: Path
+    seed: int
+    params: dict[str, Any]
+    tensors: dict[str, Array]
+
+    def __getitem__(self, name: str) -> Array:
+        return self.tensors[name]
+
+
+def write_case(case: Case, folder: Path) -> None:
+    """Writes `case` into `folder`, replacing an earlier case's files and touching no others.
+
+    All files are finished before the first is renamed into place, so a failure while building or
+    writing leaves the folder as it was. Checksums expose a writer that died between two renames.
+    """
+    tensors = case.tensors()
+    for name in tensors:
+        check_name(name)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as temporary:
+        staging = Path(temporary)
+        entries = {name: _write_tensor(staging / f"{name}.bin", tensors[name]) for name in tensors}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "case": case.name,
+            "seed": case.seed,
+            "params": dict(case.params),
+            "tensors": entries,
+        }
+        (staging / MANIFEST).write_text(json.dumps(manifest, indent=1, sort_keys=True) + "\n")
+
+        stale = _earlier_tensors(folder) - entries.keys()
+        for file in [*(f"{name}.bin" for name in entries), MANIFEST]:
+            os.replace(staging / file, folder / file)
+    for name in stale:
+        (folder / f"{name}.bin").unlink(missing_ok=True)
+
+
+def read_case(folder: Path) -> Golden:
+    """Reads what `write_case` wrote. Raises ValueError if a file does not match the manifest."""
+    manifest = _read_manifest(folder)
+    tensors = {}
+    for name, entry in manifest["tensors"].items():
+        path = folder / f"{name}.bin"
+        tensors[name] = read_tensor(path, entry["dtype"], tuple(entry["shape"]))
+        if hashlib.sha256(_bytes(tensors[name]).data).hexdigest() != entry["sha256"]:
+            raise ValueError(f"{path} does not match the checksum in {MANIFEST}")
+    return Golden(folder, manifest["seed"], manifest["params"], tensors)
+
+
+def read_tensor(path: Path, dtype: Any, shape: tuple[int, ...]) -> Array:
+    """Reads one raw file, such as a device's output. Raises ValueError if its size is wrong."""
+    element = to_dtype(dtype)
+    size, needed = path.stat().st_size, int(np.prod(shape)) * element.itemsize
+    if size != needed:
+        raise ValueError(f"{path} has {size} bytes, but {element.name} {list(shape)} has {needed}")
+    return np.fromfile(path, np.uint8).view(element).reshape(shape)
+
+
+def _bytes(tensor: Array) -> Array:
+    if sys.byteorder != "little" or not tensor.dtype.isnative:
+        raise ValueError("golden tensors must be little-endian")
+    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+
+
+def _write_tensor(path: Path, tensor: Array) -> dict[str, Any]:
+    raw = _bytes(tensor).data
+    path.write_bytes(raw)
+    checksum = hashlib.sha256(raw).hexdigest()
+    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "sha256": checksum}
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        version = manifest["format_version"]
+        names = list(manifest["tensors"]) if version == FORMAT_VERSION else []
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{path} is not a golden manifest") from None
+    if version != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}; this moekit reads {FORMAT_VERSION}")
+    for name in names:
+        check_name(name)
+    return manifest
+
+
+def _earlier_tensors(folder: Path) -> set[str]:
+    """Names the tensors of the case in `folder`. Raises if its manifest is another program's."""
+    return set(_read_manifest(folder)["tensors"]) if (folder / MANIFEST).exists() else set()
