@@ -1,0 +1,1 @@
+"""Timing, ceilings, records and output, shared by all benchmarks."""
