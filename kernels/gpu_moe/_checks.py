@@ -1,0 +1,37 @@
+"""Argument checks that the ops share."""
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_INTEGERS = (torch.int32, torch.int64)
+# Rows are numbered in int32, and the Hopper kernels' ragged tensor maps need one bit of it.
+_MAX_SLOTS = 2**30
+
+
+def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {value.dtype}")
+
+
+def check_ids(expert_ids: Tensor) -> None:
+    check_tensor("expert_ids", expert_ids, _INTEGERS)
+    if expert_ids.ndim == 0 or expert_ids.shape[-1] == 0:
+        raise ValueError(f"expert_ids must be [...,K] with K > 0, got {list(expert_ids.shape)}")
+    if expert_ids.numel() >= _MAX_SLOTS:
+        raise ValueError(f"expert_ids must hold fewer than 2**30 ids, got {expert_ids.numel()}")
+
+
+def check_like(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be on {device}")
+
+
+def check_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or isinstance(size, bool) or size < 1:
+            raise ValueError(f"{name} must be a positive integer, got {size!r}")

@@ -1,0 +1,248 @@
+"""`moe_experts`: checks, the choice of back end, autograd and the ops that torch.compile sees."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moekit.kernels.gpu_moe import _library, _passes
+from moekit.kernels.gpu_moe._checks import check_ids, check_like, check_tensor
+from moekit.kernels.gpu_moe._routing import table_size
+
+BACKENDS = ("hopper", "triton", "decode", "torch")
+# Decode reads an expert once per slot, so it pays only while few slots share an expert.
+_DECODE_MAX_SLOTS = 32
+_DECODE_EXPERTS_PER_SLOT = 2
+
+
+def moe_experts(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    routing_weights: Tensor,
+    *,
+    activation: str = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Returns the weighted sum of each token's experts, with the shape and dtype of `x`.
+
+    `x` is [...,H], `gate_up` [E,2I,H] with the gate first, `down` [E,H,I], and the ids and routing
+    weights [...,K]. The biases are [E,2I] and [E,H]. Ids -1 and E contribute nothing. `activation`
+    is "silu", "gelu", "gelu_tanh" or "gpt_oss". A `backend` given by name never falls back.
+    """
+    _check(x, gate_up, down, expert_ids, routing_weights, gate_up_bias, down_bias, activation)
+    shape, dtype, device_type = x.shape, x.dtype, x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        low = torch.get_autocast_dtype(device_type)
+        with torch.autocast(device_type, enabled=False):
+            return moe_experts(
+                *(x.to(low), gate_up.to(low), down.to(low), expert_ids, routing_weights),
+                activation=activation,
+                gate_up_bias=gate_up_bias,
+                down_bias=down_bias,
+                backend=backend,
+            ).to(dtype)
+    if gate_up.dtype != dtype or down.dtype != dtype:
+        raise TypeError(
+            "outside autocast, x, gate_up and down must have one dtype; "
+            f"got {dtype}, {gate_up.dtype} and {down.dtype}"
+        )
+    if len(shape) != 2:
+        x = x.reshape(-1, shape[-1])
+        expert_ids = expert_ids.reshape(-1, expert_ids.shape[-1])
+        routing_weights = routing_weights.reshape(expert_ids.shape)
+    gate_up_bias = None if gate_up_bias is None else gate_up_bias.to(dtype)
+    down_bias = None if down_bias is None else down_bias.to(dtype)
+
+    inputs = x, gate_up, down, routing_weights, gate_up_bias, down_bias
+    keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    backend = _choose(backend, gate_up, down, expert_ids, keep)
+    y: Tensor
+    # A registered op costs more host time than a small layer's kernels, so eager calls go round it.
+    if torch.compiler.is_compiling() or type(x) not in _PLAIN or device_type == "meta":
+        y = _forward_op(*inputs, expert_ids, activation, backend, keep)[0]
+    elif keep:
+        y = _Experts.apply(*inputs, expert_ids, activation, backend)
+    elif backend == "decode":
+        y = _passes.decode(*inputs, expert_ids, activation)
+    else:
+        y = _passes.forward(*inputs, expert_ids, activation, backend, False)[0]
+    return y if len(shape) == 2 else y.view(shape)
+
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def check_activation(activation: str) -> None:
+    if activation not in _library.ACTIVATIONS:
+        names = ", ".join(_library.ACTIVATIONS)
+        raise ValueError(f"activation must be one of {names}; got {activation!r}")
+
+
+def _check(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    routing_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: str,
+) -> None:
+    check_activation(activation)
+    check_tensor("x", x)
+    check_tensor("gate_up", gate_up)
+    check_tensor("down", down)
+    check_tensor("routing_weights", routing_weights)
+    check_ids(expert_ids)
+    if down.ndim != 3 or down.numel() == 0:
+        raise ValueError(f"down must be [E,H,I] and not empty, got {list(down.shape)}")
+    (experts, hidden, width), device, leading = down.shape, down.device, x.shape[:-1]
+    check_like("gate_up", gate_up, (experts, 2 * width, hidden), device)
+    check_like("x", x, (*leading, hidden), device)
+    check_like("expert_ids", expert_ids, (*leading, expert_ids.shape[-1]), device)
+    check_like("routing_weights", routing_weights, expert_ids.shape, device)
+    if gate_up_bias is not None:
+        check_tensor("gate_up_bias", gate_up_bias)
+        check_like("gate_up_bias", gate_up_bias, (experts, 2 * width), device)
+    if down_bias is not None:
+        check_tensor("down_bias", down_bias)
+        check_like("down_bias", down_bias, (experts, hidden), device)
+
+
+@functools.cache
+def _cached_capability(device: int) -> int:
+    if not _library.is_built():
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@torch.compiler.assume_constant_result
+def _native_capability(device: int) -> int:
+    """The GPU's compute capability, or 0 without the CUDA library."""
+    return _cached_capability(device)
+
+
+def _choose(backend: str | None, gate_up: Tensor, down: Tensor, ids: Tensor, keep: bool) -> str:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    experts, hidden, width = down.shape
+    capability = _native_capability(down.device.index) if down.is_cuda else 0
+    fits = capability > 0 and down.dtype != torch.float32 and hidden % 8 == 0 and width % 16 == 0
+    if backend is not None:
+        if backend in ("hopper", "decode") and not fits:
+            raise ValueError(
+                f"the {backend} back end needs moekit built with nvcc, bf16 or fp16 CUDA tensors, "
+                "H a multiple of 8 and I a multiple of 16"
+            )
+        if backend == "hopper" and capability != 90:
+            raise ValueError("the hopper back end needs a GPU of compute capability 9.0")
+        if backend == "decode" and keep:
+            raise ValueError("the decode back end gives no gradients; use torch.no_grad()")
+        return backend
+    if not down.is_cuda:
+        return "torch"
+    if not (fits and gate_up.is_contiguous() and down.is_contiguous()):
+        return "triton"
+    few = min(_DECODE_MAX_SLOTS, experts // _DECODE_EXPERTS_PER_SLOT)
+    if not keep and (ids.shape[0] == 1 or ids.numel() <= few):
+        return "decode"
+    return "hopper" if capability == 90 else "triton"
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    x, gate_up, down, weights, _, down_bias = inputs[:6]
+    ctx.options = inputs[7:9]
+    ctx.save_for_backward(x, gate_up, down, weights, down_bias, *output[1:])
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _passes.forward(*inputs, keep=True)
+        _save(ctx, inputs, output)
+        return output[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        arguments = (dy, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[:6])
+        return (*_passes.backward(*arguments), None, None, None)
+
+
+@torch.library.custom_op("moekit::moe_experts", mutates_args=())
+def _forward_op(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    expert_ids: Tensor,
+    activation: str,
+    backend: str,
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    inputs = x, gate_up, down, weights, gate_up_bias, down_bias, expert_ids, activation
+    if backend == "decode":
+        nothing = x.new_empty(0, gate_up.shape[1]), x.new_empty(0, dtype=torch.int32)
+        return _passes.decode(*inputs), *nothing
+    return _passes.forward(*inputs, backend, keep)
+
+
+@_forward_op.register_fake
+def _(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    backend, keep = rest[-2:]
+    size = 0 if backend == "decode" else table_size(weights.numel(), down.shape[0])
+    pre = x.new_empty(weights.numel() if keep else 0, gate_up.shape[1])
+    return x.new_empty(x.shape), pre, x.new_empty(size, dtype=torch.int32)
+
+
+@torch.library.custom_op("moekit::moe_experts_backward", mutates_args=())
+def _backward_op(
+    dy: Tensor,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    down_bias: Tensor | None,
+    pre: Tensor,
+    table: Tensor,
+    activation: str,
+    backend: str,
+    needs: list[bool],
+) -> list[Tensor]:
+    saved = x, gate_up, down, weights, down_bias, pre, table
+    grads = _passes.backward(dy, *saved, activation, backend, needs)
+    return [grad for grad in grads if grad is not None]
+
+
+@_backward_op.register_fake
+def _(
+    dy: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, *rest: Any
+) -> list[Tensor]:
+    likes = x, gate_up, down, weights, gate_up[..., 0], down[..., 0]
+    return [t.new_empty(t.shape) for t, need in zip(likes, rest[-1], strict=True) if need]
+
+
+def _set_up_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    _save(ctx, inputs, output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_op(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    if dy is None:
+        return (None,) * 10
+    needs = list(ctx.needs_input_grad[:6])
+    grads = iter(_backward_op(dy, *ctx.saved_tensors, *ctx.options, needs))
+    return (*(next(grads) if need else None for need in needs), None, None, None, None)
+
+
+_forward_op.register_autograd(_differentiate_op, setup_context=_set_up_op)

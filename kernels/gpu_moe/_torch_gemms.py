@@ -1,0 +1,93 @@
+"""The grouped GEMMs as a loop over experts, for the CPU. `_passes.Gemms` describes each."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moekit.kernels.gpu_moe._routing import Routing
+
+_GPT_OSS_LIMIT = 7.0
+_GPT_OSS_ALPHA = 1.702
+
+
+def activate(pre: Tensor, activation: str) -> Tensor:
+    """Maps [...,2I], gate first, to [...,I]."""
+    gate, up = pre.chunk(2, dim=-1)
+    if activation == "silu":
+        return F.silu(gate) * up
+    if activation == "gpt_oss":
+        gate, up = gate.clamp(max=_GPT_OSS_LIMIT), up.clamp(-_GPT_OSS_LIMIT, _GPT_OSS_LIMIT)
+        return gate * torch.sigmoid(_GPT_OSS_ALPHA * gate) * (up + 1)
+    return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
+
+
+def _slopes(pre: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """Returns the derivatives of `activate` by the gate and by the up projection."""
+    gate, up = pre.chunk(2, dim=-1)
+    if activation == "silu":
+        return torch.ops.aten.silu_backward(up, gate), F.silu(gate)
+    if activation == "gpt_oss":
+        scaled = _GPT_OSS_ALPHA * gate.clamp(max=_GPT_OSS_LIMIT)
+        by_gate = torch.ops.aten.silu_backward(up.clamp(-_GPT_OSS_LIMIT, _GPT_OSS_LIMIT) + 1, scaled)
+        by_up = F.silu(scaled) / _GPT_OSS_ALPHA
+        return by_gate * (gate <= _GPT_OSS_LIMIT), by_up * (up.abs() <= _GPT_OSS_LIMIT)
+    form = "tanh" if activation == "gelu_tanh" else "none"
+    return torch.ops.aten.gelu_backward(up, gate, approximate=form), F.gelu(gate, approximate=form)
+
+
+def _groups(routing: Routing) -> Iterator[tuple[int, slice]]:
+    for expert, (start, end) in enumerate(itertools.pairwise(routing.offsets.tolist())):
+        if end > start:
+            yield expert, slice(start, end)
+
+
+def up(
+    x: Tensor, gate_up: Tensor, bias: Tensor | None, routing: Routing, activation: str, keep: bool
+) -> tuple[Tensor, Tensor]:
+    width, tokens = gate_up.shape[1], routing.tokens
+    hidden = x.new_empty(routing.slots, width // 2)
+    pre = x.new_zeros(routing.slots if keep else 0, width)
+    for expert, rows in _groups(routing):
+        product = F.linear(x[tokens[rows]], gate_up[expert], None if bias is None else bias[expert])
+        hidden[rows] = activate(product.float(), activation)
+        if keep:
+            pre[rows] = product
+    return hidden, pre
+
+
+def project(
+    inputs: Tensor, weights: Tensor, bias: Tensor | None, routing: Routing, transpose: bool
+) -> Tensor:
+    weights = weights if transpose else weights.mT
+    result = inputs.new_empty(routing.slots, weights.shape[1])
+    for expert, rows in _groups(routing):
+        result[rows] = F.linear(inputs[rows], weights[expert], None if bias is None else bias[expert])
+    return result
+
+
+def activation_grad(
+    dy: Tensor, down: Tensor, pre: Tensor, weights: Tensor, routing: Routing, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_pre, weighted = torch.empty_like(pre), pre.new_empty(routing.slots, down.shape[2])
+    d_weights = weights.new_zeros(routing.slots, dtype=torch.float32)
+    for expert, rows in _groups(routing):
+        slots, saved = routing.order[rows], pre[rows].float()
+        scale = weights.flatten()[slots, None].float()
+        d_hidden = (dy[routing.tokens[rows]] @ down[expert]).float()
+        hidden = activate(saved, activation)
+        d_weights[slots] = (d_hidden * hidden).sum(-1)
+        weighted[rows] = scale * hidden
+        d_pre[rows] = torch.cat([scale * d_hidden * s for s in _slopes(saved, activation)], dim=-1)
+    return d_pre, weighted, d_weights.view(weights.shape).to(weights.dtype)
+
+
+def weight_grad(by_token: Tensor, by_row: Tensor, routing: Routing, transpose: bool) -> Tensor:
+    sizes = by_token.shape[1], by_row.shape[1]
+    result = by_row.new_zeros(routing.num_experts, *(sizes[::-1] if transpose else sizes))
+    for expert, rows in _groups(routing):
+        left, right = by_token[routing.tokens[rows]], by_row[rows]
+        result[expert] = right.T @ left if transpose else left.T @ right
+    return result
