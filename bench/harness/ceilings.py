@@ -24,7 +24,7 @@ _MAX_BUFFER_BYTES = 4 * 2**30
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Probe:
-    """One way to reach a ceiling. `work` is done by each call, in the unit of `name` times seconds."""
+    """One way to reach a ceiling. Each call does `work`, in the unit of `name` times seconds."""
 
     name: str
     work: float
@@ -36,7 +36,7 @@ def contenders(probes: Iterable[Probe]) -> dict[Any, Contender]:
 
 
 def rates(timings: Mapping[Any, Timing]) -> dict[str, float]:
-    """Picks the probes out of `measure`'s result. A ceiling is the median rate of its best probe."""
+    """Picks the probes out of `measure`'s result. A ceiling is its best probe's median rate."""
     best: dict[str, float] = {}
     for probe, timing in timings.items():
         if isinstance(probe, Probe):

@@ -1,5 +1,6 @@
 """Flags and flag parsing that the benchmarks share."""
 
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -9,11 +10,33 @@ from moekit._cli import UsageError
 from moekit.bench.harness.display import listed
 from moekit.bench.harness.timing import Schedule
 
+_PRESETS = Path(__file__).parents[1] / "hardware"
+
 
 def define_output() -> Callable[[], Path | None]:
     """Defines --output, and returns the function that reads it."""
     output = flags.DEFINE_string("output", None, "A JSON lines file to append the records to.")
     return lambda: Path(output.value).expanduser() if output.value else None
+
+
+def define_hardware() -> Callable[[], None]:
+    """Defines --hardware, and returns the function that makes its preset the flags' defaults."""
+    presets = {path.stem: path for path in sorted(_PRESETS.glob("*.flags"))}
+    hardware = flags.DEFINE_string(
+        "hardware", None, f"A preset: {listed(presets)}. If unset, $MOEKIT_HARDWARE."
+    )
+
+    def apply() -> None:
+        name = hardware.value or os.environ.get("MOEKIT_HARDWARE")
+        if not name:
+            return
+        if name not in presets:
+            raise UsageError(f"the hardware preset {name!r} is not one of {listed(presets)}")
+        for line in flags.FLAGS.read_flags_from_files([f"--flagfile={presets[name]}"]):
+            flag, _, value = line.removeprefix("--").partition("=")
+            flags.FLAGS.set_default(flag, value)
+
+    return apply
 
 
 def define_schedule(
@@ -41,12 +64,15 @@ def define_schedule(
     )
 
 
-def integers(flag: flags.FlagHolder[list[str]], *, minimum: int = 1) -> list[int]:
-    """The distinct integers of a list flag, in order."""
+def integers(
+    flag: flags.FlagHolder[list[str]], *, minimum: int = 1, distinct: bool = True
+) -> list[int]:
+    """The integers of a list flag, in order."""
     for text in flag.value:
         if not text.isdecimal() or int(text) < minimum:
             raise UsageError(f"--{flag.name} takes integers from {minimum} up, got {text!r}")
-    return list(dict.fromkeys(map(int, _required(flag))))
+    values = list(map(int, _required(flag)))
+    return list(dict.fromkeys(values)) if distinct else values
 
 
 def choices(flag: flags.FlagHolder[list[str]], known: Collection[str]) -> list[str]:

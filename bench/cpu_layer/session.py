@@ -1,0 +1,87 @@
+"""Runs a plan's cases on one pool."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from moekit.bench.cpu_layer import autotune, contest, layer, results
+from moekit.bench.cpu_layer.check import Checker
+from moekit.bench.cpu_layer.contest import Entry
+from moekit.bench.cpu_layer.plan import Plan
+from moekit.bench.harness import ceilings, display
+from moekit.bench.harness.records import Record, Recorder
+from moekit.bench.harness.timing import Schedule, measure
+from moekit.bench.peers.engine import Setup, Unavailable, Variants
+from moekit.bench.workload import Workload
+from moekit.kernels.cpu_moe import CpuPool, Tiling, tuning
+
+
+class Session:
+    def __init__(self, plan: Plan, pool: CpuPool, recorder: Recorder) -> None:
+        self._plan, self._pool, self._recorder = plan, pool, recorder
+        probes = ceilings.cpu_read(pool)
+        heat = Schedule(seconds=plan.schedule.seconds / 2, rounds=3)
+        timings = measure(ceilings.contenders(probes), heat, label="finding the fastest read")
+        self._read_probe = min(probes, key=lambda probe: timings[probe].median)
+
+    def run(self, workload: Workload, format: str) -> list[Record]:
+        plan, pool = self._plan, self._pool
+        threads = plan.threads_for_peers(pool.threads)
+        setup = Setup(workload.layers, format, threads, max(plan.token_counts))
+        start = time.perf_counter()
+        checker = Checker(workload, format)
+        ours = [layer.Layer(setup, pool, isa, plan.max_len, plan.tiles) for isa in plan.isas]
+        entries = [entry for engine in ours for entry in self._own_entries(engine, workload)]
+        entries += [_peer_entry(name, variants, setup) for name, variants in plan.peers.items()]
+        probes = [self._read_probe, *(ceilings.cpu_peak(pool, e.isa, format) for e in ours)]
+        ready = time.perf_counter()
+
+        records = []
+        routings = plan.routings if workload.captured is None else ["real"]
+        for tokens, routing in itertools.product(plan.token_counts, routings):
+            batches = workload.batches(tokens, routing)
+            distinct = contest.mean_distinct_experts(batches)
+            warm_up = plan.schedule.warm_up
+            case = results.Case(
+                workload, format, pool.threads, routing, tokens, distinct, plan.max_len, warm_up
+            )
+            label = f"{format}, {tokens} tokens, {routing}"
+            outcomes, rates = contest.run(entries, batches, checker, probes, plan.schedule, label)
+            records += results.record(self._recorder, case, outcomes, rates)
+        if plan.autotune and not any(
+            record["status"] == "wrong" and record["implementation"] == layer.NAME
+            for record in records
+        ):
+            for engine in ours:
+                path = tuning.save_tuning(engine.layers[0], engine.tiling)
+                display.note(f"saved {engine.tiling} in {path}")
+        display.note(f"{ready - start:.1f} s to set up, {time.perf_counter() - ready:.1f} s to run")
+        return records
+
+    def _own_entries(self, engine: layer.Layer, workload: Workload) -> list[Entry]:
+        plan = self._plan
+        settings = {"isa": engine.isa, "max_len": plan.max_len, **plan.tiles}
+        entries = [Entry(layer.NAME, {engine.isa: engine}, settings)]
+        if plan.autotune:
+            tokens = max(plan.token_counts)
+            engine.tiling = autotune.search(engine, workload, tokens, plan.tiles, plan.schedule)
+            untuned = {f"{engine.isa} untuned": engine.with_tiling(Tiling(**plan.tiles))}
+            entries.append(Entry(layer.NAME, untuned, {**settings, "tuned": False}))
+        return entries
+
+
+def _peer_entry(name: str, variants: Callable[[Setup], Variants], setup: Setup) -> Entry:
+    try:
+        builders = variants(setup)
+    except Unavailable as error:
+        return Entry(name, {}, unavailable=str(error))
+    engines, reasons = {}, []
+    for variant, build in builders.items():
+        start = time.perf_counter()
+        try:
+            engines[variant] = build()
+            display.note(f"loaded {name} {variant} in {time.perf_counter() - start:.1f} s")
+        except (Unavailable, MemoryError) as error:
+            reasons.append(f"{variant} {error}")
+            display.note(f"leaving out {name} {variant}: {error}")
+    return Entry(name, engines, unavailable=reasons[0] if reasons else None)

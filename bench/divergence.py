@@ -1,0 +1,31 @@
+"""How far one model's predictions are from another's."""
+
+import torch
+
+from moekit.bench.harness.stats import standard_error
+
+# Neighbouring tokens share their context and so their errors. Runs of this many nearly do not.
+_RUN_TOKENS = 32
+
+
+def by_token(reference: torch.Tensor, logits: torch.Tensor) -> dict[str, torch.Tensor]:
+    """KL(reference || logits) in nats, and whether the likeliest tokens agree, for [T,V] logits."""
+    kl = []
+    for wanted, got in zip(reference.split(_RUN_TOKENS), logits.split(_RUN_TOKENS), strict=True):
+        wanted, got = wanted.double().log_softmax(-1), got.double().log_softmax(-1)
+        kl.append((wanted.exp() * (wanted - got)).sum(-1))
+    agreement = reference.argmax(-1) == logits.argmax(-1)
+    return {"kl": torch.cat(kl), "top1_agreement": agreement.double()}
+
+
+def summarize(
+    result: dict[str, torch.Tensor], peer: dict[str, torch.Tensor] | None = None
+) -> dict[str, float | None]:
+    """Means with standard errors. The difference from a peer is taken token by token."""
+    series = result if peer is None else {**result, "kl_minus_peer": result["kl"] - peer["kl"]}
+    summary: dict[str, float | None] = {}
+    for name, values in series.items():
+        runs = values.tensor_split(max(len(values) // _RUN_TOKENS, 1))
+        summary[name] = float(values.mean())
+        summary[f"{name}_standard_error"] = standard_error([float(run.mean()) for run in runs])
+    return summary
