@@ -4,4 +4,7 @@ load("//tools:repositories.bzl", "moekit_repositories")
 
 moekit_repositories()
 
-register_toolchains("@moekit_python//:toolchain")
+register_toolchains(
+    "@moekit_host//:all",
+    "@moekit_python//:toolchain",
+)

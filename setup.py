@@ -15,7 +15,7 @@ FOLDERS = ("bench", "golden", "kernels", "tools")
 DATA = ("*.json", "*.flags", "*.txt", "*.html")
 # The benchmarks compile their peers' adapters on the user's machine.
 BENCH_DATA = ("*.cc", "*.h", "*.cmake")
-BUILD_ONLY = (Path("setup.py"), Path("tools/_native_build.py"))
+BUILD_ONLY = (Path("setup.py"), Path("tools/_native_build.py"), Path("tools/_check_remote_logs.py"))
 
 # Loaded by path: the checkout is not on sys.path, and must not be.
 _spec = importlib.util.spec_from_file_location("_native_build", "tools/_native_build.py")

@@ -33,12 +33,22 @@ def count_target(result: dict[str, Any]) -> Counter[str]:
     return counts
 
 
+def count_event(event: dict[str, Any]) -> Counter[str]:
+    if "testResult" in event:
+        return count_target(event["testResult"])
+    # A whole target that this machine cannot run, such as a GPU's, counts as one skipped test.
+    skipped = event.get("aborted", {}).get("reason") == "SKIPPED"
+    is_test = skipped and event["id"].get("targetCompleted", {}).get("label", "").startswith(
+        "//tests/"
+    )
+    return Counter(skipped=int(is_test))
+
+
 def main(folder: str, *failed_steps: str) -> int:
     steps: dict[str, Counter[str]] = {}
     for path in Path(folder).glob("*.events"):
         events = map(json.loads, path.read_text(encoding="utf-8").splitlines())
-        results = [event["testResult"] for event in events if "testResult" in event]
-        steps[path.stem] = sum(map(count_target, results), Counter())
+        steps[path.stem] = sum(map(count_event, events), Counter())
     # A step that failed with no failing test, such as a build or a linter, is one failure.
     for step in failed_steps:
         counts = steps.setdefault(step, Counter())

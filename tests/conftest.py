@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 _TESTS = Path(os.path.abspath(__file__)).parent
-_OPT_IN_MARKERS = ("real_model", "slow")
+_OPT_IN_MARKERS = {"real_model": "//tests:real_model", "slow": "--config=slow //..."}
 
 # `python -m pytest` puts the checkout on sys.path, where transformers would find a bare `kernels`.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _TESTS.parent.resolve()]
@@ -54,8 +54,8 @@ def pytest_unconfigure():
 
 def pytest_collection_modifyitems(config, items):
     reasons = {
-        marker: f"{marker}: run with `pytest -m {marker}` or `tools/bazel test --config={marker}`"
-        for marker in _OPT_IN_MARKERS
+        marker: f"{marker}: run with `pytest -m {marker}` or `tools/bazel test {bazel_arguments}`"
+        for marker, bazel_arguments in _OPT_IN_MARKERS.items()
         if not _asked_for(config, marker)
     }
     if not _has_gpu():

@@ -4,6 +4,26 @@ load(":flags.bzl", "COPTS", "LINKOPTS")
 
 _KEYS = ["module", "binding", "srcs", "hdrs", "copts", "isa_srcs", "deps", "linkopts"]
 
+_CHECKED = ["-O1", "-g1", "-UNDEBUG", "-U_FORTIFY_SOURCE", "-fno-omit-frame-pointer"]
+_ASAN = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_TSAN = ["-fsanitize=thread"]
+
+sanitizer_flag = rule(implementation = lambda _: [], build_setting = config.string(flag = True))
+
+def _by_sanitizer(asan, tsan):
+    return select({"//tools:asan": asan, "//tools:tsan": tsan, "//conditions:default": []})
+
+def cc_options(copts = [], linkopts = []):
+    """The `copts` and `linkopts` of a C++ target. A sanitizer's come last, to override any -O3."""
+    return {
+        "copts": COPTS + copts + _by_sanitizer(_CHECKED + _ASAN, _CHECKED + _TSAN),
+        "linkopts": linkopts + _by_sanitizer(_ASAN, _TSAN),
+    }
+
+def moekit_cc_library(name, copts = [], linkopts = [], **kwargs):
+    """A static cc_library with the project's flags, which sanitizers instrument."""
+    native.cc_library(name = name, linkstatic = True, **(kwargs | cc_options(copts, linkopts)))
+
 # buildifier: disable=unnamed-macro
 def moekit_native(spec):
     """Defines `:headers`, `:core` (the C++ without Python) and `:extension` (`<module>.so`).
@@ -14,7 +34,7 @@ def moekit_native(spec):
     for key in spec:
         if key not in _KEYS:
             fail("NATIVE has an unknown key %r; the keys are %s" % (key, ", ".join(_KEYS)))
-    copts = COPTS + spec.get("copts", [])
+    copts = spec.get("copts", [])
     deps = spec.get("deps", [])
     native.cc_library(
         name = "headers",
@@ -28,35 +48,33 @@ def moekit_native(spec):
         names = []
         for source, isa_copts in sources.items():
             names.append("%s_%s" % (cpu, source.replace("/", "_").replace(".", "_")))
-            native.cc_library(
+            moekit_cc_library(
                 name = names[-1],
                 srcs = [source],
                 copts = copts + isa_copts,
                 target_compatible_with = ["@platforms//cpu:" + cpu],
                 visibility = ["//visibility:private"],
                 deps = [":headers"],
-                linkstatic = True,
                 alwayslink = True,
             )
         isa_libraries["@platforms//cpu:" + cpu] = names
 
     # alwayslink, because the core and the ISA files may refer to each other.
-    native.cc_library(
+    moekit_cc_library(
         name = "core",
         srcs = spec.get("srcs", []),
         hdrs = spec.get("hdrs", []),
         copts = copts,
         linkopts = LINKOPTS + spec.get("linkopts", []),
         deps = deps + select(isa_libraries),
-        linkstatic = True,
         alwayslink = True,
     )
     if "module" in spec:
         native.cc_binary(
             name = spec["module"] + ".so",
             srcs = spec["binding"],
-            copts = copts,
             linkshared = True,
             deps = [":core", "@moekit_python//:pybind11"],
+            **cc_options(copts)
         )
         native.alias(name = "extension", actual = spec["module"] + ".so")

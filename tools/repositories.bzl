@@ -1,5 +1,7 @@
 """Repositories made from what is on this machine: the venv, nvcc, and stand-ins for rule sets."""
 
+load("//tools/platforms:host.bzl", "host_repository")
+
 def _execute(ctx, command, **kwargs):
     result = ctx.execute(command, **kwargs)
     if result.return_code:
@@ -125,6 +127,7 @@ def moekit_repositories():
     """Declares every external repository of the workspace."""
     _python_repository(name = "moekit_python")
     _cuda_repository(name = "moekit_cuda")
+    host_repository(name = "moekit_host")
     _stand_in_repository(name = "rules_cc", files = {"cc/defs.bzl": [
         "cc_binary",
         "cc_import",
