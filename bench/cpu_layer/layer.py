@@ -15,8 +15,6 @@ from moekit.bench.peers.engine import Call, Engine, Setup, poisoned_like
 from moekit.bench.workload import Batch
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool, Tiling
 
-NAME = "moekit"
-
 
 class Layer(Engine):
     isa: str

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from moekit.bench.cpu_layer import layer
 from moekit.bench.cpu_layer.contest import Outcome
 from moekit.bench.harness import ceilings, display
-from moekit.bench.harness.records import Record, Recorder
+from moekit.bench.harness.records import Recorder
+from moekit.bench.harness.schema import OURS, Record
 from moekit.bench.harness.stats import speedup
 from moekit.bench.workload import Workload
 
@@ -56,7 +56,7 @@ def record(
     peers = {
         outcome.entry.implementation: outcome.timing
         for outcome in outcomes
-        if outcome.timing and outcome.entry.implementation != layer.NAME
+        if outcome.timing and outcome.entry.implementation != OURS
     }
     operations = case.workload.shape.operations(case.tokens)
     records = []
@@ -77,7 +77,7 @@ def record(
                 {"variant": tried.variant, "threads": tried.threads, "median_us": seconds * 1e6}
                 for tried, seconds in outcome.heats.items()
             ]
-        if timing and outcome.entry.implementation == layer.NAME:
+        if timing and outcome.entry.implementation == OURS:
             extra["speedup"] = {
                 name: dataclasses.asdict(speedup(timing, over=theirs))
                 for name, theirs in peers.items()
@@ -133,7 +133,7 @@ def scaling_table(records: Sequence[Record]) -> str:
     """moekit's speed at each thread count, over its speed at the lowest."""
     series: dict[tuple[str, ...], dict[int, float]] = {}
     for record in records:
-        if record["implementation"] == layer.NAME and record["status"] == "ok":
+        if record["implementation"] == OURS and record["status"] == "ok":
             case = record["case"]
             key = (case["shape"], case["quant_mode"], _name(record), case["routing"])
             series.setdefault((*key, str(case["tokens"])), {})[case["threads"]] = record[

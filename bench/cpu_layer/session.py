@@ -9,7 +9,8 @@ from moekit.bench.cpu_layer.check import Checker
 from moekit.bench.cpu_layer.contest import Entry
 from moekit.bench.cpu_layer.plan import Plan
 from moekit.bench.harness import ceilings, display
-from moekit.bench.harness.records import Record, Recorder
+from moekit.bench.harness.records import Recorder
+from moekit.bench.harness.schema import OURS, Record
 from moekit.bench.harness.timing import Schedule, measure
 from moekit.bench.peers.engine import Setup, Unavailable, Variants
 from moekit.bench.workload import Workload
@@ -49,8 +50,7 @@ class Session:
             outcomes, rates = contest.run(entries, batches, checker, probes, plan.schedule, label)
             records += results.record(self._recorder, case, outcomes, rates)
         if plan.autotune and not any(
-            record["status"] == "wrong" and record["implementation"] == layer.NAME
-            for record in records
+            record["status"] == "wrong" and record["implementation"] == OURS for record in records
         ):
             for engine in ours:
                 path = tuning.save_tuning(engine.layers[0], engine.tiling)
@@ -61,12 +61,12 @@ class Session:
     def _own_entries(self, engine: layer.Layer, workload: Workload) -> list[Entry]:
         plan = self._plan
         settings = {"isa": engine.isa, "max_len": plan.max_len, **plan.tiles}
-        entries = [Entry(layer.NAME, {engine.isa: engine}, settings)]
+        entries = [Entry(OURS, {engine.isa: engine}, settings)]
         if plan.autotune:
             tokens = max(plan.token_counts)
             engine.tiling = autotune.search(engine, workload, tokens, plan.tiles, plan.schedule)
             untuned = {f"{engine.isa} untuned": engine.with_tiling(Tiling(**plan.tiles))}
-            entries.append(Entry(layer.NAME, untuned, {**settings, "tuned": False}))
+            entries.append(Entry(OURS, untuned, {**settings, "tuned": False}))
         return entries
 
 

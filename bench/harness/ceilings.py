@@ -9,14 +9,13 @@ import torch
 
 from moekit.bench.harness import machine
 from moekit.bench.harness.devices import Device
+from moekit.bench.harness.schema import COPY, READ, peak_name
 from moekit.bench.harness.stats import Timing
 from moekit.bench.harness.timing import Contender
 
 if TYPE_CHECKING:
     from moekit.kernels import CpuPool
 
-READ = "read_GBs"
-COPY = "copy_GBs"
 _CACHES_PER_BUFFER = 8
 _MIN_BUFFER_BYTES = 256 * 2**20
 _MAX_BUFFER_BYTES = 4 * 2**30
@@ -49,10 +48,6 @@ def uncached_bytes(cache_bytes: int | None = None) -> int:
     """A size of which the cache can hold no useful share."""
     wanted = _CACHES_PER_BUFFER * (cache_bytes or machine.cpu_cache_bytes())
     return min(max(wanted, _MIN_BUFFER_BYTES), _MAX_BUFFER_BYTES)
-
-
-def peak_name(kind: str) -> str:
-    return f"peak_{kind}_TOPS"
 
 
 def cpu_read(pool: "CpuPool") -> list[Probe]:

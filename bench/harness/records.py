@@ -9,17 +9,13 @@ import statistics
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from moekit._cli import UsageError
 from moekit.bench.harness import machine
 from moekit.bench.harness.devices import Device
+from moekit.bench.harness.schema import SCHEMA_VERSION, Record, Status
 from moekit.bench.harness.stats import Timing
-
-SCHEMA_VERSION = 1
-
-Record = dict[str, Any]
-Status = Literal["ok", "skipped", "wrong"]
 
 
 class Recorder:

@@ -1,0 +1,1 @@
+"""Turns the records of all benchmarks into a page, plots and a comparison with a baseline."""

@@ -1,0 +1,142 @@
+"""Decides what each plot shows. The results passed here are of one benchmark on one machine."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from moekit.tools.report.result import Result, describe, group, labels, varying
+
+# The first of these that a benchmark varies goes along the time plot's axis.
+_SIZE_KEYS = ("tokens", "elements", "batch", "num_experts", "threads")
+_FORMAT_KEYS = ("quant_mode", "format", "dtype")
+# A named shape implies these.
+_SHAPE_KEYS = ("num_experts", "top_k", "hidden_size", "intermediate_size")
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    tag: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Panel:
+    title: str
+    series: Mapping[str, Sequence[Point]]
+    x_label: str = ""
+    # For a roofline: bytes a second, and operations a second by name.
+    bandwidth: float | None = None
+    peaks: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
+def time_against_size(results: Sequence[Result]) -> list[Panel]:
+    timed = [result for result in results if result.seconds]
+    names, panels = labels(timed), []
+
+    def point(key: str, result: Result) -> Point:
+        return Point(_size(result, key), result.seconds or 0)
+
+    for kind in _kinds(timed):
+        key = _size_key(kind)
+        for title, members in _facets(kind, {key}).items():
+            panels.append(Panel(title, _series(members, names, functools.partial(point, key)), key))
+    return panels
+
+
+def error_against_speed(results: Sequence[Result]) -> list[Panel]:
+    """At the smallest and the largest size, with all formats in one panel."""
+    judged = [result for result in results if result.seconds and result.error]
+    names, panels = labels(judged), []
+
+    def point(result: Result) -> Point:
+        tag = result.record.get("variant") if not result.is_ours else None
+        tag = tag or next((result.case[key] for key in _FORMAT_KEYS if key in result.case), "")
+        return Point(result.seconds or 0, result.error or 0, str(tag))
+
+    for kind in _kinds(judged):
+        key = _size_key(kind)
+        for title, members in _facets(kind, {key, *_FORMAT_KEYS}).items():
+            sizes = [_size(result, key) for result in members]
+            for size in dict.fromkeys((min(sizes), max(sizes))):
+                chosen = [result for result in members if _size(result, key) == size]
+                parts = [title, f"{key}={size:.12g}" if key else ""]
+                series = {
+                    # A peer with one format of its own runs beside each of ours. Keep its best.
+                    name: list({found.tag: found for found in reversed(points)}.values())[::-1]
+                    for name, points in _series(chosen, names, point).items()
+                }
+                panels.append(Panel(", ".join(filter(None, parts)), series))
+    return panels
+
+
+def roofline(results: Sequence[Result]) -> list[Panel]:
+    """A panel for each format and thread count, since those move the roof."""
+    counted = [r for r in results if r.kernel_seconds and r.nbytes and r.operations]
+    names, panels = labels(counted), []
+
+    def point(result: Result) -> Point:
+        operations = result.operations or 0
+        return Point(operations / (result.nbytes or 1), operations / (result.kernel_seconds or 1))
+
+    def roof(result: Result) -> str:
+        return describe({k: v for k, v in result.case.items() if k in (*_FORMAT_KEYS, "threads")})
+
+    for title, members in group(counted, roof).items():
+        bandwidths = [limit for result in members if (limit := result.bandwidth_limit)]
+        peaks = {
+            name: statistics.median(r.peaks[name] for r in members if name in r.peaks)
+            for name in dict.fromkeys(name for result in members for name in result.peaks)
+        }
+        bandwidth = statistics.median(bandwidths) if bandwidths else None
+        panels.append(Panel(title, _series(members, names, point), "", bandwidth, peaks))
+    return panels
+
+
+def short_case(case: Mapping[str, Any], keys: Collection[str]) -> str:
+    named = case.get("shape") not in (None, "custom")
+    return ", ".join(
+        value if isinstance(value, str) else f"{key}={value}"
+        for key, value in case.items()
+        if key in keys and value is not None and not (named and key in _SHAPE_KEYS)
+    )
+
+
+def _kinds(results: Sequence[Result]) -> list[list[Result]]:
+    """A benchmark's modes describe their cases with different keys."""
+    return list(group(results, lambda result: frozenset(result.case)).values())
+
+
+def _size(result: Result, key: str) -> float:
+    value = result.case.get(key)
+    return float(value) if isinstance(value, int | float) and 0 < value < 2**63 else 0.0
+
+
+def _size_key(results: Sequence[Result]) -> str:
+    """A key along which some line has two points, or else any size; "" if there is no size."""
+    usable = [key for key in results[0].case if all(_size(result, key) for result in results)]
+    known = [key for key in _SIZE_KEYS if key in usable]
+    for key in (*known, *usable):
+        for members in _facets(results, {key}).values():
+            if len({_size(result, key) for result in members}) > 1:
+                return key
+    return known[0] if known else ""
+
+
+def _facets(results: Sequence[Result], free: Collection[str]) -> dict[str, list[Result]]:
+    """Groups the results whose cases are equal but for the `free` keys, under short titles."""
+    shown = {*varying(result.case for result in results), "shape", *_FORMAT_KEYS} - {*free}
+    facets = group(results, lambda r: describe({k: v for k, v in r.case.items() if k not in free}))
+    titled = {short_case(members[0].case, shown): members for members in facets.values()}
+    return titled if len(titled) == len(facets) else facets
+
+
+def _series(
+    results: Sequence[Result], names: Mapping[Result, str], point: Callable[[Result], Point]
+) -> dict[str, list[Point]]:
+    return {
+        name: sorted(map(point, members), key=lambda point: point.x)
+        for name, members in group(results, names.__getitem__).items()
+    }
