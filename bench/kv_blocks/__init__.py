@@ -1,0 +1,1 @@
+"""The parts of `moekit bench sparse_kv`."""

@@ -1,0 +1,221 @@
+"""select_kv and selected_attention: their checks, their torch ops and the choice of a back end."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from moekit.kernels.sparse_kv import _cpu, _hopper
+from moekit.kernels.sparse_kv._selection import Selection, check_shape, check_tensor
+
+if TYPE_CHECKING:
+    from moekit.kernels.cpu_moe import CpuPool
+
+_OUTPUT_NAMES = ("k", "v", "lengths", "positions")
+_BACKENDS = ("hopper", "triton", "torch")
+
+
+def select_kv(
+    topk: Tensor,
+    num_blocks: Tensor,
+    kv_cache: Tensor,
+    rope_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    page_size: int,
+    block_len: int,
+    front: int,
+    near: int,
+    num_kv_heads: int = 1,
+    out: Sequence[Tensor] | None = None,
+    return_positions: bool = False,
+    pool: "CpuPool | None" = None,
+) -> tuple[Tensor, ...]:
+    """Copies each query's selected blocks out of a paged cache. Returns `(k, v, lengths)`.
+
+    A query's slots hold the first `front` blocks, those in `topk`, and the last `near`. Rows are
+    ordered by sequence, query, KV head, slot and row; `k` has the latent and the rope part, `v` the
+    latent. Rows that name no token are zero, and `lengths` counts one head's other rows.
+
+    With `return_positions`, a fourth result gives each row's token position, or -1. `out` holds
+    buffers for the leading results, at least `(k, v)`. `pool` has the threads for a CPU cache.
+    """
+    tensors = (topk, num_blocks, kv_cache, rope_cache, block_table, seq_lens)
+    selection = Selection(*tensors, page_size, block_len, front, near, num_kv_heads)
+    if torch.is_grad_enabled() and (kv_cache.requires_grad or rope_cache.requires_grad):
+        raise ValueError("select_kv has no gradient: detach the caches or use torch.no_grad()")
+    results = _outputs(selection, out, return_positions)
+    pool_address = _cpu.pool_address(pool)
+    if _needs_dispatcher(kv_cache):
+        _gather_op(selection.tensors(), selection.layout(), results, pool_address)
+    else:
+        _gather(selection, results, pool_address)
+    return tuple(results)
+
+
+def selected_attention(
+    q: Tensor,
+    topk: Tensor,
+    num_blocks: Tensor,
+    kv_cache: Tensor,
+    rope_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    page_size: int,
+    block_len: int,
+    front: int,
+    near: int,
+    scale: float | None = None,
+    num_kv_heads: int = 1,
+    backend: str | None = None,
+    pool: "CpuPool | None" = None,
+) -> Tensor:
+    """Softmax attention over the rows that `select_kv` would gather, each distinct token once.
+
+    `q` is `[B, S, heads, rank + rope]` and the result `[B, S, heads, rank]`. Query `s` sits at
+    position `seq_lens[b] - S + s` and sees nothing later; with no row to see, it gives zeros.
+    `scale` defaults to `(rank + rope) ** -0.5`. There is no gradient.
+
+    `backend` is "hopper", "triton" or "torch"; by default, the first that can do the call. One that
+    is asked for by name never falls back.
+    """
+    tensors = (topk, num_blocks, kv_cache, rope_cache, block_table, seq_lens)
+    selection = Selection(*tensors, page_size, block_len, front, near, num_kv_heads)
+    width = selection.rank + selection.rope
+    axes = ("batch", "queries", "heads", "rank + rope")
+    check_tensor("q", q, axes, (kv_cache.dtype,), selection.device)
+    check_shape("q", q, (selection.batch, selection.queries, q.shape[2], width))
+    if q.shape[2] % num_kv_heads:
+        raise ValueError(f"q's {q.shape[2]} heads do not divide among {num_kv_heads} KV heads")
+    if backend is not None and backend not in _BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, got {backend!r}")
+    if scale is not None and not isinstance(scale, (int, float, torch.SymFloat)):
+        raise TypeError(f"scale must be a number, not {type(scale).__name__}")
+    scale = width**-0.5 if scale is None else float(scale)
+    pool_address = _cpu.pool_address(pool)
+    # The op makes a backward pass an error, where a direct call would silently detach.
+    tracks_gradient = q.requires_grad or kv_cache.requires_grad or rope_cache.requires_grad
+    if _needs_dispatcher(q) or (tracks_gradient and torch.is_grad_enabled()):
+        out: Tensor = _attend_op(
+            q, *selection.tensors(), selection.layout(), scale, backend, pool_address
+        )
+        return out
+    return _attend(q, selection, scale, backend, pool_address)
+
+
+def _needs_dispatcher(tensor: Tensor) -> bool:
+    """A plain eager call skips torch's dispatcher, which takes longer than these kernels."""
+    return torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta
+
+
+def _outputs(selection: Selection, out: Any, with_positions: bool) -> list[Tensor]:
+    dtype, device = selection.kv_cache.dtype, selection.device
+    wanted = [
+        (("rows", "rank + rope"), (selection.rows, selection.rank + selection.rope), dtype),
+        (("rows", "rank"), (selection.rows, selection.rank), dtype),
+        (("batch", "queries"), (selection.batch, selection.queries), torch.int32),
+        (("rows",), (selection.rows,), torch.int32),
+    ][: 4 if with_positions else 3]
+    if out is not None and not (isinstance(out, (tuple, list)) and 2 <= len(out) <= len(wanted)):
+        names = ", ".join(_OUTPUT_NAMES[: len(wanted)])
+        raise TypeError(f"out must be a tuple of at least the first two of ({names})")
+    results = [] if out is None else list(out)
+    for name, buffer, (axes, shape, dtype) in zip(_OUTPUT_NAMES, results, wanted, strict=False):
+        check_tensor(f"out's {name}", buffer, axes, (dtype,), device)
+        check_shape(f"out's {name}", buffer, shape)
+        if not buffer.is_contiguous():
+            raise ValueError(f"out's {name} must be contiguous")
+    missing = wanted[len(results) :]
+    return results + [torch.empty(shape, dtype=dtype, device=device) for _, shape, dtype in missing]
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    rows, columns = tensor.shape  # Only a cache may have gaps.
+    return start, start + ((rows - 1) * tensor.stride(0) + columns) * tensor.itemsize
+
+
+def _check_disjoint(selection: Selection, results: Sequence[Tensor]) -> None:
+    taken = [_span(tensor) for tensor in selection.tensors()]
+    for name, result in zip(_OUTPUT_NAMES, results, strict=False):
+        start, end = _span(result)
+        for other_start, other_end in taken:
+            if other_start < end and start < other_end and start < end:
+                raise ValueError(f"out's {name} overlaps an input or another output")
+        taken.append((start, end))
+
+
+def _gather(selection: Selection, results: Sequence[Tensor], pool_address: int) -> None:
+    _check_disjoint(selection, results)
+    if selection.kv_cache.is_cuda:
+        from moekit.kernels.sparse_kv import _triton_gather
+
+        with torch.cuda.device(selection.device):
+            _triton_gather.gather(selection, *results)
+    else:
+        _cpu.gather(selection, *results, pool=pool_address)
+
+
+def _attend(
+    q: Tensor, selection: Selection, scale: float, backend: str | None, pool_address: int
+) -> Tensor:
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
+    if q.numel() == 0 or selection.rows == 0 or selection.pages == 0:
+        return q.new_zeros((*q.shape[:3], selection.rank))
+    if backend == "torch" or (backend is None and not q.is_cuda):
+        from moekit.kernels.sparse_kv import _unfused
+
+        return _unfused.attend(
+            q, selection, scale, lambda part, results: _gather(part, results, pool_address)
+        )
+    with torch.cuda.device(q.device.index if q.is_cuda else -1):
+        if backend != "triton":
+            obstacle = _hopper.obstacle(selection)
+            if obstacle is None:
+                return _hopper.attend(q, selection, scale)
+            if backend == "hopper":
+                raise ValueError(f"the hopper back end {obstacle}")
+        from moekit.kernels.sparse_kv import _triton_attention
+
+        return _triton_attention.attend(q, selection, scale)
+
+
+def _rebuild(tensors: Sequence[Tensor], layout: Sequence[int]) -> Selection:
+    arguments: list[Any] = [*tensors, *layout]
+    return Selection(*arguments)
+
+
+@torch.library.custom_op("moekit::select_kv", mutates_args=("results",))
+def _gather_op(tensors: list[Tensor], layout: list[int], results: list[Tensor], pool: int) -> None:
+    _gather(_rebuild(tensors, layout), results, pool)
+
+
+@torch.library.custom_op("moekit::selected_attention", mutates_args=())
+def _attend_op(
+    q: Tensor,
+    topk: Tensor,
+    num_blocks: Tensor,
+    kv_cache: Tensor,
+    rope_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    layout: list[int],
+    scale: float,
+    backend: str | None,
+    pool: int,
+) -> Tensor:
+    selection = _rebuild((topk, num_blocks, kv_cache, rope_cache, block_table, seq_lens), layout)
+    return _attend(q, selection, scale, backend, pool)
+
+
+@_attend_op.register_fake
+def _attend_fake(q: Tensor, *arguments: Any) -> Tensor:
+    selection = _rebuild(arguments[:6], arguments[6])
+    return q.new_empty((*q.shape[:3], selection.rank))

@@ -1,0 +1,111 @@
+"""select_kv on a GPU: one launch that reads each row once and writes it to both results."""
+
+# mypy: allow-untyped-defs
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moekit.kernels.sparse_kv._selection import Selection
+from moekit.kernels.sparse_kv._triton_rows import cache_rows, slot_blocks
+
+_MAX_COLUMNS = 512
+
+
+class Config(NamedTuple):
+    elements: int = 4096  # Of the latent part that a program holds at once.
+    warps: int = 4
+    load_policy: str = ""
+    store_policy: str = ""
+
+
+@triton.jit
+def _copy_columns(
+    source, real, first, second, wanted,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, LOAD: tl.constexpr, STORE: tl.constexpr,
+):  # fmt: skip
+    for start in tl.static_range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        inside = column < WIDTH
+        values = tl.load(source + column, mask=real & inside, other=0.0, eviction_policy=LOAD)
+        tl.store(first + column, values, mask=wanted & inside, eviction_policy=STORE)
+        if second is not None:
+            tl.store(second + column, values, mask=wanted & inside, eviction_policy=STORE)
+
+
+@triton.jit(do_not_specialize=["all_queries", "queries", "max_pages", "pages"])
+def _gather(
+    topk, num_blocks, kv_cache, rope_cache, block_table, seq_lens, k, v, lengths, positions,
+    latent_stride, rope_stride, all_queries, queries, max_pages, pages,
+    PAGE_SIZE: tl.constexpr, BLOCK_LEN: tl.constexpr, KV_HEADS: tl.constexpr,
+    FRONT: tl.constexpr, CHOSEN: tl.constexpr, NEAR: tl.constexpr,
+    RANK: tl.constexpr, ROPE: tl.constexpr, RANK_COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, LOAD: tl.constexpr, STORE: tl.constexpr,
+):  # fmt: skip
+    head_rows: tl.constexpr = (FRONT + CHOSEN + NEAR) * BLOCK_LEN
+    head_programs: tl.constexpr = (head_rows + ROWS - 1) // ROWS
+    program = tl.program_id(0)
+    # The first programs count a query's rows each, which needs neither atomics nor zeroing.
+    counts = program < all_queries
+    query_head = (program - all_queries) // head_programs
+    query = tl.where(counts, program, query_head // KV_HEADS)
+    page_list = block_table + (query // queries).to(tl.int64) * max_pages
+    end = tl.load(seq_lens + query // queries)
+    query = query.to(tl.int64)
+    if counts:
+        real_rows = tl.zeros([1024], tl.int32)
+        for start in range(0, head_rows, 1024):
+            counted = start + tl.arange(0, 1024)
+            blocks = slot_blocks(topk, num_blocks, query, counted // BLOCK_LEN, FRONT, CHOSEN, NEAR)
+            tokens = blocks * BLOCK_LEN + counted % BLOCK_LEN
+            found = cache_rows(page_list, tokens, end, max_pages, pages, PAGE_SIZE)
+            real_rows += (found >= 0).to(tl.int32)
+        tl.store(lengths + query, tl.sum(real_rows))
+    else:
+        row = (program - all_queries) % head_programs * ROWS + tl.arange(0, ROWS)[:, None]
+        block = slot_blocks(topk, num_blocks, query, row // BLOCK_LEN, FRONT, CHOSEN, NEAR)
+        position = block * BLOCK_LEN + row % BLOCK_LEN
+        source = cache_rows(page_list, position, end, max_pages, pages, PAGE_SIZE).to(tl.int64)
+        real, wanted, head = source >= 0, row < head_rows, query_head % KV_HEADS
+        target = query_head.to(tl.int64) * head_rows + row
+        key = k + target * (RANK + ROPE)
+        latent = kv_cache + source * latent_stride + head * RANK
+        _copy_columns(latent, real, key, v + target * RANK, wanted, RANK, RANK_COLUMNS, LOAD, STORE)
+        rope = rope_cache + source * rope_stride + head * ROPE
+        _copy_columns(rope, real, key + RANK, None, wanted, ROPE, ROPE_COLUMNS, LOAD, STORE)
+        if positions is not None:
+            tl.store(positions + target, tl.where(real, position, -1).to(tl.int32), mask=wanted)
+
+
+def _columns(width: int) -> int:
+    return min(1 << max(width - 1, 0).bit_length(), _MAX_COLUMNS)
+
+
+def gather(
+    selection: Selection,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    positions: Tensor | None = None,
+    *,
+    config: Config = Config(),  # noqa: B008
+) -> None:
+    if selection.rows == 0:
+        lengths.zero_()
+        return
+    rank_columns, rope_columns = _columns(selection.rank), _columns(selection.rope)
+    rows = config.elements // max(rank_columns, rope_columns, 32)
+    all_queries = selection.batch * selection.queries
+    programs = all_queries * (1 + selection.kv_heads * -(-selection.rows_per_head // rows))
+    _gather[(programs,)](
+        *selection.tensors(), k, v, lengths, positions,
+        selection.kv_cache.stride(0), selection.rope_cache.stride(0),
+        all_queries, selection.queries, selection.max_pages, selection.pages,
+        selection.page_size, selection.block_len, selection.kv_heads,
+        selection.front, selection.chosen, selection.near,
+        selection.rank, selection.rope, rank_columns, rope_columns,
+        rows, config.load_policy, config.store_policy,
+        num_warps=config.warps,
+    )  # fmt: skip

@@ -1,0 +1,208 @@
+// The Hopper instructions that CUDA C++ has no words for. Shared-memory addresses are 32-bit.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace moekit::sparse_kv::ptx {
+
+__device__ inline uint32_t address(const void* shared) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+}
+
+template <int kCount>
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kBarrier, int kThreads>
+__device__ void sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+// Orders this thread's ordinary shared-memory accesses before those of the copy engine and wgmma.
+__device__ inline void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void init_barrier(uint64_t& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address(&barrier)), "r"(arrivals)
+               : "memory");
+}
+
+__device__ inline void arrive(uint64_t& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(&barrier)) : "memory");
+}
+
+__device__ inline void arrive_expecting(uint64_t& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address(&barrier)),
+               "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void wait(uint64_t& barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(address(&barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+__device__ inline void copy_box(uint32_t to, const CUtensorMap* map, int column, int row,
+                                uint64_t& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(map), "r"(column), "r"(row), "r"(address(&barrier))
+      : "memory");
+}
+
+// Copies 16 bytes, or writes zeros without reading.
+__device__ inline void copy_16(uint32_t to, const void* from, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(real ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+__device__ inline void load_matrices(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ inline void store_matrices(uint32_t row, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+__device__ inline float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <typename Element>
+__device__ uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<Element, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <typename Element>
+__device__ float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+// Describes a wgmma operand made of 64 x 64 panels with the 128-byte swizzle: 1024 bytes from one
+// group of eight rows to the next, 8192 from one panel to the next.
+__device__ inline uint64_t operand(uint32_t start) {
+  constexpr uint64_t kLayout = 1ull << 62 | uint64_t{1024 >> 4} << 32 | uint64_t{8192 >> 4} << 16;
+  return kLayout | (start & 0x3ffff) >> 4;
+}
+
+// Describes a 64 x 16 operand stored as two unswizzled runs of 64 rows by 8 columns.
+__device__ inline uint64_t narrow_operand(uint32_t start) {
+  constexpr uint64_t kLayout = uint64_t{128 >> 4} << 32 | uint64_t{1024 >> 4} << 16;
+  return kLayout | (start & 0x3ffff) >> 4;
+}
+
+__device__ inline uint64_t advance(uint64_t operand, int bytes) {
+  return (operand & ~0xffffffffull) | (static_cast<uint32_t>(operand) + (bytes >> 4));
+}
+
+// Keeps the compiler from moving uses of an accumulator across the asynchronous products.
+template <int kCount>
+__device__ void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+__device__ void begin_products(float (&sums)[kCount]) {
+  pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+template <int kCount>
+__device__ void finish_products(float (&sums)[kCount]) {
+  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(sums);
+}
+
+// An asm statement takes only literal text and a written-out operand list.
+// clang-format off
+#define MOEKIT_LIST_32 \
+  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}"
+#define MOEKIT_LIST_128 \
+  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, " \
+  "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, " \
+  "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, " \
+  "%87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, " \
+  "%103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, " \
+  "%117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}"
+#define MOEKIT_SUMS_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define MOEKIT_SUMS_16(d, i) \
+  MOEKIT_SUMS_4(d, i), MOEKIT_SUMS_4(d, i + 4), MOEKIT_SUMS_4(d, i + 8), MOEKIT_SUMS_4(d, i + 12)
+#define MOEKIT_SUMS_32(d, i) MOEKIT_SUMS_16(d, i), MOEKIT_SUMS_16(d, i + 16)
+#define MOEKIT_SUMS_128(d) \
+  MOEKIT_SUMS_32(d, 0), MOEKIT_SUMS_32(d, 32), MOEKIT_SUMS_32(d, 64), MOEKIT_SUMS_32(d, 96)
+#define MOEKIT_WGMMA(shape, ...)                                                      \
+  if constexpr (std::is_same_v<Element, __half>) {                                    \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " __VA_ARGS__);  \
+  } else {                                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " __VA_ARGS__); \
+  }
+
+// sums[64, 64] (+)= a[64, 16] * b[64, 16]^T, with `a` in shared memory.
+template <typename Element, bool kAdd>
+__device__ void product_64(float (&sums)[32], uint64_t a, uint64_t b) {
+  MOEKIT_WGMMA("m64n64k16", MOEKIT_LIST_32 ", %32, %33, %34, 1, 1, 0, 0;"
+               : MOEKIT_SUMS_32(sums, 0) : "l"(a), "l"(b), "n"(int{kAdd}))
+}
+
+// sums[64, 64] += a[64, 16] * b[64, 16]^T, with `a` in registers.
+template <typename Element>
+__device__ void product_64(float (&sums)[32], const uint32_t (&a)[4], uint64_t b) {
+  MOEKIT_WGMMA("m64n64k16", MOEKIT_LIST_32 ", {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+               : MOEKIT_SUMS_32(sums, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+}
+
+// sums[64, 256] += a[64, 16] * b[16, 256].
+template <typename Element>
+__device__ void product_256(float (&sums)[128], uint64_t a, uint64_t b) {
+  MOEKIT_WGMMA("m64n256k16", MOEKIT_LIST_128 ", %128, %129, 1, 1, 1, 0, 1;"
+               : MOEKIT_SUMS_128(sums) : "l"(a), "l"(b))
+}
+// clang-format on
+
+}  // namespace moekit::sparse_kv::ptx

@@ -1,0 +1,22 @@
+"""The package's native code. Plain literals only: pip's build reads this file too."""
+
+NATIVE = {
+    "module": "_native",
+    "binding": ["binding.cc"],
+    "srcs": ["gather.cc"],
+    "hdrs": ["gather.h", "selection.h"],
+    "deps": ["//kernels/cpu_moe:headers"],
+}
+
+CUDA = {
+    "library": "libhopper_attention",
+    "srcs": ["hopper/launch.cu"],
+    "hdrs": [
+        "hopper/attention.cuh",
+        "hopper/layout.cuh",
+        "hopper/loading.cuh",
+        "hopper/ptx.cuh",
+        "selection.h",
+    ],
+    "archs": ["sm_90a"],
+}

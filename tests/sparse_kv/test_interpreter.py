@@ -1,0 +1,51 @@
+"""The Triton kernels in Triton's interpreter, so that a machine with no GPU tests them too."""
+
+import os
+
+import pytest
+import torch
+
+from moekit.kernels.sparse_kv import _api
+from moekit.kernels.sparse_kv._selection import Selection
+from tests.sparse_kv import suites
+
+interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="test_gpu.py runs these kernels compiled"
+)
+
+from moekit.kernels.sparse_kv import _triton_choose, _triton_gather  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def loop_bounds_from_tensors(monkeypatch):
+    """Triton 3.6's interpreter calls int() on an array of one element, which NumPy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
+class TestGather(suites.GatherSuite):
+    def gather(self, problem, out=None):
+        selection = Selection(*problem.tensors, *problem.options.values())
+        results = _api._outputs(selection, out, with_positions=True)
+        _triton_gather.gather(selection, *results)
+        return results
+
+
+class TestAttention(suites.AttentionSuite):
+    backend = "triton"
+
+    def adapt_to_case(self, case, problem):
+        # The interpreter cannot multiply bf16.
+        if problem.kv_cache.dtype == torch.bfloat16:
+            problem.kv_cache, problem.rope_cache = problem.kv_cache.half(), problem.rope_cache.half()
+
+
+class TestChoose(suites.ChooseSuite):
+    def choose(self, *arguments):
+        return _triton_choose.choose(*arguments)
