@@ -1,0 +1,157 @@
+"""The four fused passes, on the CPU or the GPU.
+
+Packets are uint8 `[rows, packet_bytes(width)]`. Every tensor is contiguous. Row r stands for dense
+values `r * width` up to `(r + 1) * width`; the dense tensor may end early, and the rest are zeros.
+"""
+
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moekit.kernels.collectives import _native
+from moekit.kernels.collectives._formats import CODES, DENSE_TYPES, OPS, Format, check_choice
+
+# Fewer values than this are done before a sleeping thread has woken.
+_VALUES_PER_THREAD = 1 << 17
+_KERNEL_OF_ISA = {
+    "scalar": "portable",
+    "neon": "portable",
+    "avx2": "avx2",
+    "avx_vnni": "avx2",
+    "avx512_vnni": "avx512",
+    "amx": "avx512",
+}
+
+
+class Job(NamedTuple):
+    """As in codec.h. `dense` is read if there is a `target`, and written otherwise."""
+
+    format: Format
+    rows: int
+    width: int
+    dense: Tensor
+    residual: Tensor | None = None
+    source: Tensor | None = None
+    sources: int = 0
+    skip: int = -1
+    op: str = "sum"
+    factor: float = 1.0
+    target: Tensor | None = None
+
+
+def quantize(
+    format: Format,
+    x: Tensor,
+    packets: Tensor,
+    width: int,
+    *,
+    residual: Tensor | None = None,
+    skip: int = -1,
+) -> None:
+    """Quantises `x + residual` into every row but `skip`, and leaves the error in `residual`."""
+    _run(Job(format, packets.shape[0], width, x, residual, skip=skip, target=packets))
+
+
+def dequantize(
+    format: Format, packets: Tensor, out: Tensor, width: int, *, factor: float = 1.0
+) -> None:
+    _run(Job(format, packets.shape[0], width, out, source=packets, sources=1, factor=factor))
+
+
+def reduce(
+    format: Format,
+    packets: Tensor,
+    out: Tensor,
+    width: int,
+    *,
+    op: str = "sum",
+    factor: float = 1.0,
+) -> None:
+    """Reduces the rows, in order and in float32."""
+    _run(Job(format, 1, width, out, None, packets, packets.shape[0], op=op, factor=factor))
+
+
+def reduce_and_quantize(
+    format: Format,
+    x: Tensor,
+    packets: Tensor,
+    target: Tensor,
+    width: int,
+    *,
+    skip: int,
+    residual: Tensor | None = None,
+) -> None:
+    """Like `quantize` into the one packet `target`, after adding every row but `skip`."""
+    _run(Job(format, 1, width, x, residual, packets, packets.shape[0], skip, target=target))
+
+
+def cpu_kernel() -> str:
+    """Names the CPU kernel in use: the best, or the one that MOEKIT_ISA asks for."""
+    return _kernels()[_kernel_index(os.environ.get("MOEKIT_ISA"))]
+
+
+@functools.cache
+def _kernels() -> list[str]:
+    return list(_native.isas())
+
+
+@functools.cache
+def _kernel_index(isa: str | None) -> int:
+    if not isa:
+        return 0
+    check_choice("MOEKIT_ISA", isa, _KERNEL_OF_ISA)
+    if _KERNEL_OF_ISA[isa] not in _kernels():
+        raise ValueError(f"MOEKIT_ISA={isa}, but this CPU cannot run {_KERNEL_OF_ISA[isa]} code")
+    return _kernels().index(_KERNEL_OF_ISA[isa])
+
+
+def _run(job: Job) -> None:
+    if job.dense.is_cpu:
+        _run_on_cpu(job)
+    else:
+        # Imported here, because a machine with no GPU may have no Triton.
+        from moekit.kernels.collectives import _triton_codec
+
+        _triton_codec.run(job)
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _run_on_cpu(job: Job) -> None:
+    writes_dense = job.target is None
+    packets = job.source if writes_dense else job.target
+    assert packets is not None
+    # torch's setting, because torchrun lowers it when ranks share a machine.
+    values = job.rows * job.width * max(job.sources, 1)
+    threads = min(torch.get_num_threads(), values // _VALUES_PER_THREAD)
+    pool = None
+    if threads > 1:
+        from moekit.kernels.cpu_moe import default_pool
+
+        pool = default_pool()
+    _native.transcode(
+        _kernel_index(os.environ.get("MOEKIT_ISA")),
+        0 if pool is None else pool.address,
+        threads,
+        CODES.index(job.format.code),
+        job.format.mx,
+        job.rows,
+        job.width,
+        job.dense.numel(),
+        packets.shape[-1],
+        0 if writes_dense else job.dense.data_ptr(),
+        _address(job.residual),
+        _address(job.source),
+        job.sources,
+        job.skip,
+        OPS.index(job.op),
+        job.factor,
+        job.dense.data_ptr() if writes_dense else 0,
+        DENSE_TYPES.index(job.dense.dtype),
+        _address(job.target),
+    )

@@ -1,0 +1,179 @@
+"""The all-reduce that takes floats and sends them quantised."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moekit.kernels.collectives import _codec, _handshake, _plan, _tracing
+from moekit.kernels.collectives._formats import (
+    DENSE_TYPES,
+    FORMATS,
+    Format,
+    check_choice,
+    new_packets,
+)
+from moekit.kernels.collectives._link import Link
+
+
+def compressed_all_reduce(
+    x: Tensor,
+    format: str = "int8",
+    group: dist.ProcessGroup | None = None,
+    *,
+    op: str = "sum",
+    out: Tensor | None = None,
+    algorithm: str = "auto",
+    timeout: float | None = None,
+    check: bool = True,
+) -> Tensor:
+    """Sums a float tensor over the ranks, sending 8.25 bits a value. All get the same bits.
+
+    Args:
+        x: any shape, on the CPU or a CUDA device. No gradient flows through the result.
+        format: "int8", "fp8" or "fp8_e5m2" in groups of 128; "mxfp8" or "mxfp8_e5m2".
+        op: "sum" or "mean".
+        out: receives the result. It may be `x`.
+        algorithm: "gather", "slices", or "auto" to choose by size and rank count.
+        timeout: seconds to wait for a peer. None leaves it to the group's own time-out.
+        check: first make sure that all ranks pass the same shape, dtype and options.
+    """
+    if torch.compiler.is_compiling():
+        name = _tracing.group_name(group)
+        result: Tensor = _traced(x.detach(), format, name, op, algorithm, timeout, check)
+        return result if out is None else out.copy_(result)
+    return all_reduce(Link(group, timeout), x, format, op, out, algorithm, check)
+
+
+def all_reduce(
+    link: Link,
+    x: Tensor,
+    format: str,
+    op: str,
+    out: Tensor | None,
+    algorithm: str,
+    check: bool,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`residual`, flat and float32, is added to `x` and then holds what this rank's sends lost."""
+    with _handshake.shared_refusal(link, x, enabled=check):
+        _check_arguments(link, x, format, op, out, algorithm)
+    if check:
+        call = f"compressed_all_reduce({_handshake.describe(x)}, {format}, {op}, {algorithm})"
+        _handshake.agree(link, call, x)
+
+    dtype = x.dtype if x.dtype in DENSE_TYPES else torch.float32
+    source = x.detach().to(dtype).resolve_neg().contiguous().view(-1)
+    direct = out is not None and _can_write(out, source)
+    result = out.detach().view(-1) if out is not None and direct else torch.empty_like(source)
+    plan = _plan.plan(
+        source.numel(), link.size, x.device.type, algorithm, _plan.PACKED_BYTES_PER_VALUE
+    )
+    steps = _gather if plan.algorithm == "gather" else _slices
+    factor = 1 / link.size if op == "mean" else 1.0
+    _plan.overlap(
+        steps(
+            link,
+            FORMATS[format],
+            plan.width,
+            source[chunk],
+            None if residual is None else residual[chunk],
+            result[chunk],
+            factor,
+        )
+        for chunk in plan.chunks()
+    )
+    if out is None:
+        return result.view(x.shape).to(x.dtype)
+    if direct:
+        torch.autograd.graph.increment_version(out)
+    else:
+        out.detach().copy_(result.view(x.shape))
+    return out
+
+
+def _check_arguments(
+    link: Link, x: Tensor, format: str, op: str, out: Tensor | None, algorithm: str
+) -> None:
+    link.check_tensor("x", x)
+    if not x.is_floating_point():
+        raise TypeError(f"x must be a float tensor, got {x.dtype}")
+    check_choice("format", format, FORMATS)
+    check_choice("op", op, ("sum", "mean"))
+    check_choice("algorithm", algorithm, _plan.ALGORITHMS)
+    if x.is_cpu:
+        _codec.cpu_kernel()  # Refuses a bad MOEKIT_ISA while the other ranks can still be told.
+    if out is not None:
+        link.check_tensor("out", out)
+        if (out.shape, out.dtype, out.device) != (x.shape, x.dtype, x.device):
+            raise ValueError(
+                f"out must be like x, {_handshake.describe(x)}; got {_handshake.describe(out)}"
+            )
+
+
+def _can_write(out: Tensor, source: Tensor) -> bool:
+    """A chunk is written while later ones are unread, so the two must coincide or be apart."""
+    distance = abs(out.data_ptr() - source.data_ptr())
+    plain = out.dtype == source.dtype and out.is_contiguous() and not out.is_neg()
+    return plain and not 0 < distance < source.nbytes
+
+
+def _gather(
+    link: Link,
+    format: Format,
+    width: int,
+    x: Tensor,
+    residual: Tensor | None,
+    out: Tensor,
+    factor: float,
+) -> Iterator[None]:
+    """Every rank sends all its values to every other, and sums them itself."""
+    packets = new_packets(link.size, width, x.device)
+    _codec.quantize(format, x, packets[link.rank : link.rank + 1], width, residual=residual)
+    wait = link.all_gather(packets)
+    yield
+    wait()
+    _codec.reduce(format, packets, out, width, factor=factor)
+
+
+def _slices(
+    link: Link,
+    format: Format,
+    width: int,
+    x: Tensor,
+    residual: Tensor | None,
+    out: Tensor,
+    factor: float,
+) -> Iterator[None]:
+    """Rank r sums slice r, its own share unquantised, and sends everyone the quantised sum."""
+    packets, received = (new_packets(link.size, width, x.device) for _ in range(2))
+    _codec.quantize(format, x, packets, width, residual=residual, skip=link.rank)
+    wait = link.all_to_all(packets, received, own=False)
+    yield
+    wait()
+    own = slice(link.rank * width, (link.rank + 1) * width)
+    _codec.reduce_and_quantize(
+        format,
+        x[own],
+        received,
+        packets[link.rank],
+        width,
+        skip=link.rank,
+        residual=None if residual is None else residual[own],
+    )
+    wait = link.all_gather(packets)
+    yield
+    wait()
+    _codec.dequantize(format, packets, out, width, factor=factor)
+
+
+@torch.library.custom_op("moekit::compressed_all_reduce", mutates_args=())
+def _traced(
+    x: Tensor, format: str, group: str, op: str, algorithm: str, timeout: float | None, check: bool
+) -> Tensor:
+    link = Link(_tracing.find_group(group), timeout)
+    return all_reduce(link, x, format, op, None, algorithm, check)
+
+
+_traced.register_fake(lambda x, *_: x.new_empty(x.shape))

@@ -1,0 +1,153 @@
+"""Asynchronous exchanges over a process group, with a time-out and errors that name the peer."""
+
+import datetime
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Far from the small tags that a program's own sends use.
+CALL_TAG = 0x6D6F6500
+HOOK_TAG = CALL_TAG + 1
+
+# Renamed in torch 2.13.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+# Returns once the exchange is over or, with NCCL, once the current stream waits for it.
+Wait = Callable[[], None]
+
+
+@functools.cache
+def _backends(config: str) -> dict[str, str]:
+    """Reads "cpu:gloo,cuda:nccl"."""
+    return dict(entry.split(":") for entry in config.split(","))
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout!r}")
+
+
+class Link:
+    """CPU tensors go over gloo's sends, which start on the calling thread and copy nothing.
+
+    Everything else goes through the back end's all-to-all and all-gather.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, timeout: float | None, tag: int = CALL_TAG
+    ) -> None:
+        if not dist.is_initialized():
+            raise RuntimeError("call torch.distributed.init_process_group first")
+        self.group: Any = dist.group.WORLD if group is None else group
+        if not isinstance(self.group, dist.ProcessGroup):
+            raise ValueError(f"group must be a process group that holds this rank, got {group!r}")
+        check_timeout(timeout)
+        self.rank: int = self.group.rank()
+        self.size: int = self.group.size()
+        self._backends = _backends(dist.get_backend_config(self.group))
+        self._tag = tag
+        # torch counts in milliseconds, and takes 0 for no limit.
+        self._timeout = None if timeout is None else datetime.timedelta(seconds=max(timeout, 1e-3))
+
+    def check_tensor(self, name: str, tensor: object) -> None:
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
+        if not (tensor.is_cpu or tensor.is_cuda) or tensor.device.type not in self._backends:
+            served = " and ".join(kind for kind in ("cpu", "cuda") if kind in self._backends)
+            raise ValueError(f"{name} is on {tensor.device}, but this group serves {served}")
+
+    def control_device(self, beside: object) -> torch.device:
+        """Where small messages for the host should be, given a tensor of the call."""
+        if "cpu" in self._backends:
+            return torch.device("cpu")
+        if isinstance(beside, Tensor) and beside.is_cuda:
+            return beside.device
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def all_to_all(self, send: Tensor, receive: Tensor, *, own: bool = True) -> Wait:
+        """Sends row r to rank r. Without `own`, this rank's row of `receive` is undefined."""
+        if not self._is_direct(send):
+            return self._collective_all_to_all(send, receive, [], [])
+        return self._exchange(send.unbind(), receive.unbind(), own=own)
+
+    def uneven_all_to_all(
+        self, send: Tensor, receive: Tensor, send_rows: list[int], receive_rows: list[int]
+    ) -> Wait:
+        if not self._is_direct(send):
+            return self._collective_all_to_all(send, receive, send_rows, receive_rows)
+        return self._exchange(send.split(send_rows), receive.split(receive_rows), own=True)
+
+    def all_gather(self, rows: Tensor) -> Wait:
+        """Fills row r with rank r's."""
+        if not self._is_direct(rows):
+            work = _all_gather(rows.view(-1), rows[self.rank], self.group, async_op=True)
+            return self._waiter(work, rows)
+        receives = rows.unbind()
+        return self._exchange([receives[self.rank]] * self.size, receives, own=False)
+
+    def _is_direct(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and self._backends["cpu"] == "gloo"
+
+    def _exchange(self, sends: Sequence[Tensor], receives: Sequence[Tensor], *, own: bool) -> Wait:
+        # Each rank starts with its neighbour, so that no one rank is everybody's first.
+        steps = range(1, self.size)
+        posts = [(self.group.recv, receives, (self.rank - step) % self.size) for step in steps]
+        posts += [(self.group.send, sends, (self.rank + step) % self.size) for step in steps]
+        pending = []
+        for post, tensors, peer in posts:
+            if tensors[peer].numel():
+                try:
+                    pending.append((peer, post([tensors[peer]], peer, self._tag)))
+                except RuntimeError as error:
+                    raise self._lost(f"rank {peer}", error) from error
+        if own:
+            receives[self.rank].copy_(sends[self.rank])
+
+        def wait() -> None:
+            for peer, work in pending:
+                try:
+                    work.wait(self._timeout) if self._timeout else work.wait()
+                except RuntimeError as error:
+                    raise self._lost(f"rank {peer}", error) from error
+
+        return wait
+
+    def _collective_all_to_all(
+        self, send: Tensor, receive: Tensor, send_rows: list[int], receive_rows: list[int]
+    ) -> Wait:
+        work = dist.all_to_all_single(
+            receive, send, receive_rows, send_rows, self.group, async_op=True
+        )
+        return self._waiter(work, send)
+
+    def _waiter(self, work: Any, tensor: Tensor) -> Wait:
+        def wait() -> None:
+            try:
+                if self._timeout is None:
+                    work.wait()
+                elif self._backends[tensor.device.type] != "nccl":
+                    work.wait(self._timeout)
+                else:
+                    # NCCL's own timed wait sleeps a millisecond at a time.
+                    deadline = time.monotonic() + self._timeout.total_seconds()
+                    while not work.is_completed():
+                        if time.monotonic() > deadline:
+                            raise RuntimeError(f"no answer in {self._timeout.total_seconds()} s")
+                        time.sleep(0)
+                    work.wait()
+            except RuntimeError as error:
+                raise self._lost("another rank", error) from error
+
+        return wait
+
+    def _lost(self, peer: str, cause: Exception) -> RuntimeError:
+        return dist.DistBackendError(
+            f"rank {self.rank} lost contact with {peer}, which died, failed or did not make this"
+            f" call in time: {cause}"
+        )

@@ -1,0 +1,183 @@
+"""The all-reduce that takes values which are quantised already."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moekit.kernels.collectives import _codec, _handshake, _plan, _tracing
+from moekit.kernels.collectives._formats import (
+    BLOCK,
+    CODES,
+    DENSE_TYPES,
+    OPS,
+    SCALE_BYTES,
+    Format,
+    check_choice,
+    new_packets,
+    round_up,
+)
+from moekit.kernels.collectives._link import Link
+
+
+def quant_all_reduce(
+    x_quantised: Tensor,
+    scales: Tensor,
+    op: str = "sum",
+    out_dtype: torch.dtype = torch.bfloat16,
+    group: dist.ProcessGroup | None = None,
+    *,
+    algorithm: str = "auto",
+    timeout: float | None = None,
+    check: bool = True,
+) -> Tensor:
+    """Reduces `x_quantised * scales` over the ranks, in rank order and float32, and rounds once.
+
+    Args:
+        x_quantised: `[..., H]` in int8, float8_e4m3fn or float8_e5m2.
+        scales: float32 `[..., H/128]`; or, for fp8 values, MX exponents in float8_e8m0fnu or
+            uint8, `[..., H/32]` or `[..., H/64, 2]`.
+        op: "sum", "max" or "min".
+        out_dtype: bfloat16, float16 or float32.
+        algorithm: "gather", "slices", or "auto" to choose by size and rank count. The bits of the
+            result do not depend on it.
+        timeout: seconds to wait for a peer. None leaves it to the group's own time-out.
+        check: first make sure that all ranks pass the same shapes, dtypes and options.
+    """
+    x = x_quantised
+    if torch.compiler.is_compiling():
+        name = _tracing.group_name(group)
+        traced: Tensor = _traced(x, scales, op, out_dtype, name, algorithm, timeout, check)
+        return traced
+    link = Link(group, timeout)
+    with _handshake.shared_refusal(link, x, enabled=check):
+        format = _format_of(link, x, scales)
+        check_choice("op", op, OPS)
+        check_choice("out_dtype", out_dtype, DENSE_TYPES)
+        check_choice("algorithm", algorithm, _plan.ALGORITHMS)
+        if x.is_cpu:
+            _codec.cpu_kernel()
+    if check:
+        options = f"groups of {format.group}, {op}, {out_dtype}, {algorithm}"
+        _handshake.agree(link, f"quant_all_reduce({_handshake.describe(x)}, {options})", x)
+
+    count = x.numel()
+    plan = _plan.plan(count, link.size, x.device.type, algorithm, out_dtype.itemsize)
+    codes, scale_bytes = _bytes(x), _bytes(scales)
+    # Padded to whole chunks, so that slices are gathered straight into the result.
+    padded = count if plan.algorithm == "gather" else round_up(count, plan.step)
+    out = torch.empty(padded, dtype=out_dtype, device=x.device)
+    steps = _gather if plan.algorithm == "gather" else _slices
+    per_byte = BLOCK // SCALE_BYTES
+    _plan.overlap(
+        steps(
+            link,
+            format,
+            plan.width,
+            codes[chunk],
+            scale_bytes[chunk.start // per_byte : chunk.stop // per_byte],
+            out[chunk],
+            op,
+        )
+        for chunk in plan.chunks()
+    )
+    return out[:count].view(x.shape)
+
+
+def _format_of(link: Link, x: Tensor, scales: Tensor) -> Format:
+    link.check_tensor("x_quantised", x)
+    link.check_tensor("scales", scales)
+    if x.dtype not in CODES:
+        raise TypeError(
+            f"x_quantised must be int8, float8_e4m3fn or float8_e5m2, got {x.dtype};"
+            " compressed_all_reduce takes floats"
+        )
+    if scales.dtype not in (torch.float32, torch.float8_e8m0fnu, torch.uint8):
+        raise TypeError(f"scales must be float32, float8_e8m0fnu or uint8, got {scales.dtype}")
+    format = Format(x.dtype, mx=scales.dtype != torch.float32)
+    if format.mx and x.dtype == torch.int8:
+        raise TypeError(f"int8 values need float32 scales, got {scales.dtype}")
+    if scales.device != x.device:
+        raise ValueError(f"x_quantised is on {x.device}, but scales is on {scales.device}")
+    if x.dim() == 0 or x.shape[-1] % format.group:
+        raise ValueError(
+            f"the last axis of x_quantised must be a multiple of {format.group},"
+            f" got shape {list(x.shape)}"
+        )
+    *leading, hidden = x.shape
+    shapes = [[*leading, hidden // format.group]]
+    if format.mx and hidden % 64 == 0:
+        shapes.append([*leading, hidden // 64, 2])
+    if list(scales.shape) not in shapes:
+        wanted = " or ".join(map(str, shapes))
+        raise ValueError(f"scales must have shape {wanted}, got {list(scales.shape)}")
+    return format
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    # Unlike a view as uint8, this takes a last axis of one element with any stride.
+    flat = tensor.detach().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def _pack(codes: Tensor, scales: Tensor, packets: Tensor, width: int) -> None:
+    _fill(packets[:, :width], codes)
+    _fill(packets[:, width : width + width // BLOCK * SCALE_BYTES], scales)
+
+
+def _fill(rows: Tensor, values: Tensor) -> None:
+    """Copies `values` row by row, and zeros after their end."""
+    whole, rest = divmod(values.numel(), rows.shape[1])
+    if whole < rows.shape[0]:
+        rows[whole:].zero_()
+        rows[whole, :rest] = values[values.numel() - rest :]
+        rows, values = rows[:whole], values[: values.numel() - rest]
+    rows.copy_(values.view(rows.shape))
+
+
+def _gather(
+    link: Link, format: Format, width: int, codes: Tensor, scales: Tensor, out: Tensor, op: str
+) -> Iterator[None]:
+    packets = new_packets(link.size, width, out.device)
+    _pack(codes, scales, packets[link.rank : link.rank + 1], width)
+    wait = link.all_gather(packets)
+    yield
+    wait()
+    _codec.reduce(format, packets, out, width, op=op)
+
+
+def _slices(
+    link: Link, format: Format, width: int, codes: Tensor, scales: Tensor, out: Tensor, op: str
+) -> Iterator[None]:
+    """The reduced slices travel in the output's type: quantising them would round twice."""
+    packets, received = (new_packets(link.size, width, out.device) for _ in range(2))
+    _pack(codes, scales, packets, width)
+    wait = link.all_to_all(packets, received)
+    yield
+    wait()
+    rows = out.view(link.size, width)
+    _codec.reduce(format, received, rows[link.rank], width, op=op)
+    wait = link.all_gather(rows)
+    yield
+    wait()
+
+
+@torch.library.custom_op("moekit::quant_all_reduce", mutates_args=())
+def _traced(
+    x: Tensor,
+    scales: Tensor,
+    op: str,
+    out_dtype: torch.dtype,
+    group: str,
+    algorithm: str,
+    timeout: float | None,
+    check: bool,
+) -> Tensor:
+    members = _tracing.find_group(group)
+    return quant_all_reduce(
+        x, scales, op, out_dtype, members, algorithm=algorithm, timeout=timeout, check=check
+    )
+
+
+_traced.register_fake(lambda x, scales, op, out_dtype, *_: x.new_empty(x.shape, dtype=out_dtype))

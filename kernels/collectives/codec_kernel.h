@@ -1,0 +1,258 @@
+// The kernel, written once on GCC vectors. Each ISA's file supplies `V`: Lanes<N>, with the
+// widening loads, narrowing stores and horizontal maximum that compilers do badly.
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/collectives/codec.h"
+#include "kernels/collectives/minifloat.h"
+
+// Unrolled loops keep a block in registers.
+#define MOEKIT_UNROLL _Pragma("GCC unroll 32")
+
+namespace moekit::collectives {
+namespace {
+
+template <typename T>
+MOEKIT_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename T>
+MOEKIT_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+MOEKIT_INLINE float from_e8m0(int32_t exponent) {
+  return bits_as<float>(exponent == 0 ? 1 << 22 : exponent == 255 ? kNan : exponent << 23);
+}
+
+template <typename V, Code kCode, bool kMx>
+class Codec {
+ public:
+  static void run(const Job& shared_job, int64_t first, int64_t last) {
+    const Job job = shared_job;  // A copy cannot alias the bytes that are stored.
+    const int64_t per_row = (job.width + kBlock - 1) / kBlock;
+    const int64_t item = job.dense == Dense::kFloat32 ? 4 : 2;
+    for (int64_t row = first / per_row; row * per_row < last; ++row) {
+      if (job.sources == 0 && row == job.skip) continue;
+      const int64_t left = job.count - row * job.width;
+      const int64_t valid = left < job.width ? left : job.width;
+      const int64_t begin = first > row * per_row ? first - row * per_row : 0;
+      const int64_t end = last < (row + 1) * per_row ? last - row * per_row : per_row;
+      for (int64_t block = begin; block < end; ++block) {
+        const int64_t column = block * kBlock, at = row * job.width + column;
+        const int64_t present = valid > column ? valid - column : 0;
+        const Place place = {
+            job.x && present ? static_cast<const uint8_t*>(job.x) + at * item : nullptr,
+            job.residual && present ? job.residual + at : nullptr,
+            job.out && present ? static_cast<uint8_t*>(job.out) + at * item : nullptr,
+            row * job.pitch + column,
+            row * job.pitch + per_row * kBlock + block * kScaleBytes,
+        };
+        if (present >= kBlock) {
+          whole_block(job, place);
+        } else {
+          short_block(shared_job, place, present, item);
+        }
+      }
+    }
+  }
+
+ private:
+  using Floats = typename V::Floats;
+  using Ints = typename V::Ints;
+  using Fp8 = Minifloat<V, kCode == Code::kE4m3 ? 4 : 5, kCode == Code::kE4m3 ? 3 : 2>;
+
+  static constexpr int kLanes = V::kLanes;
+  static constexpr int kVectors = kBlock / kLanes;
+  static constexpr int kVectorsPerGroup = (kMx ? kMxGroup : kBlock) / kLanes;
+  static constexpr float kLargest = kCode == Code::kInt8 ? 127 : kCode == Code::kE4m3 ? 448 : 57344;
+  static constexpr int kLargestExponent = kCode == Code::kE4m3 ? 8 : 15;
+  // Adding it leaves the nearest integer, ties to even, in the low bits.
+  static constexpr float kRounder = 0x1.8p23f;
+
+  using Block = Floats[kVectors];
+
+  // One block's dense values, and where its codes and scales lie from the first packet's start.
+  struct Place {
+    const uint8_t* x;
+    float* residual;
+    uint8_t* out;
+    int64_t codes;
+    int64_t scales;
+  };
+
+  static MOEKIT_INLINE void whole_block(const Job& job, const Place& place) {
+    Block values = {};
+    int source = 0;
+    if (job.target) {
+      read_dense(job.dense, place.x, values);
+    } else {
+      read_packet(job, place, source++, values, [](Floats, Floats next) { return next; });
+    }
+    if (job.residual) {
+      MOEKIT_UNROLL
+      for (int i = 0; i < kVectors; ++i) values[i] += load<Floats>(place.residual + i * kLanes);
+    }
+    for (; source < job.sources; ++source) {
+      if (source == job.skip) continue;
+      // In max and min, NaN wins, and of two zeros the earlier does.
+      if (job.op == Op::kSum) {
+        read_packet(job, place, source, values, [](Floats a, Floats b) { return a + b; });
+      } else if (job.op == Op::kMax) {
+        read_packet(job, place, source, values,
+                    [](Floats a, Floats b) { return ((b > a) | (b != b)) ? b : a; });
+      } else {
+        read_packet(job, place, source, values,
+                    [](Floats a, Floats b) { return ((b < a) | (b != b)) ? b : a; });
+      }
+    }
+    if (job.target) {
+      write_packet(job, place, values);
+    } else {
+      write_dense(job.dense, job.factor, values, place.out);
+    }
+  }
+
+  // Goes through padded copies, so that nothing past a tensor's end is touched.
+  __attribute__((noinline)) static void short_block(const Job& job, Place place, int64_t present,
+                                                    int64_t item) {
+    uint8_t dense[kBlock * sizeof(float)] = {};
+    float residual[kBlock] = {};
+    if (place.x) __builtin_memcpy(dense, place.x, present * item);
+    if (place.residual) __builtin_memcpy(residual, place.residual, present * sizeof(float));
+    whole_block(job, {dense, residual, dense, place.codes, place.scales});
+    if (place.residual) __builtin_memcpy(place.residual, residual, present * sizeof(float));
+    if (place.out) __builtin_memcpy(place.out, dense, present * item);
+  }
+
+  static MOEKIT_INLINE void read_dense(Dense type, const uint8_t* from, Block& values) {
+    if (type == Dense::kBfloat16) {
+      MOEKIT_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        values[i] = Floats(typename V::Unsigned(V::load_uint16(from + 2 * i * kLanes)) << 16);
+      }
+    } else if (type == Dense::kFloat16) {
+      MOEKIT_UNROLL
+      for (int i = 0; i < kVectors; ++i) values[i] = V::load_float16(from + 2 * i * kLanes);
+    } else {
+      MOEKIT_UNROLL
+      for (int i = 0; i < kVectors; ++i) values[i] = load<Floats>(from + 4 * i * kLanes);
+    }
+  }
+
+  static MOEKIT_INLINE void write_dense(Dense type, float factor, Block& values, uint8_t* to) {
+    MOEKIT_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      // One NaN for all, so that ranks on different CPUs end with the same bits.
+      values[i] = values[i] == values[i] ? values[i] * factor : bits_as<float>(kNan);
+    }
+    if (type == Dense::kBfloat16) {
+      MOEKIT_UNROLL
+      for (int i = 0; i < kVectors; i += 2) {
+        V::store_uint16(to + 2 * i * kLanes, to_bfloat16<V>(values[i]),
+                        to_bfloat16<V>(values[i + 1]));
+      }
+    } else if (type == Dense::kFloat16) {
+      MOEKIT_UNROLL
+      for (int i = 0; i < kVectors; ++i) V::store_float16(to + 2 * i * kLanes, values[i]);
+    } else {
+      MOEKIT_UNROLL
+      for (int i = 0; i < kVectors; ++i) store(to + 4 * i * kLanes, values[i]);
+    }
+  }
+
+  template <typename Combine>
+  static MOEKIT_INLINE void read_packet(const Job& job, const Place& place, int source,
+                                        Block& values, Combine combine) {
+    const uint8_t* packet = job.source + source * job.pitch;
+    const uint8_t* scales = packet + place.scales;
+    MOEKIT_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const float scale = kMx ? from_e8m0(scales[i / kVectorsPerGroup]) : load<float>(scales);
+      values[i] = combine(values[i], read_codes(packet + place.codes + i * kLanes) * scale);
+    }
+  }
+
+  static MOEKIT_INLINE Floats read_codes(const uint8_t* from) {
+    if constexpr (kCode == Code::kInt8) return __builtin_convertvector(V::load_int8(from), Floats);
+    if constexpr (kCode == Code::kE4m3) return V::load_e4m3(from);
+    if constexpr (kCode == Code::kE5m2) return V::load_e5m2(from);
+  }
+
+  static MOEKIT_INLINE Ints encode(Floats value) {
+    if constexpr (kCode == Code::kInt8) return Ints(value + kRounder) & 0xff;
+    return Fp8::template encode<Fp8::kFirstSpecial - 1>(value);
+  }
+
+  // Stores the scale of a group and returns it. A group that is not finite is cleared, and its
+  // stored scale is NaN.
+  static MOEKIT_INLINE float write_scale(Floats* group, uint8_t* to) {
+    // As integers, magnitudes keep their order, and NaN is the largest.
+    Ints largest = Ints(group[0]) & kMagnitude;
+    MOEKIT_UNROLL
+    for (int i = 1; i < kVectorsPerGroup; ++i) {
+      const Ints magnitude = Ints(group[i]) & kMagnitude;
+      largest = largest > magnitude ? largest : magnitude;
+    }
+    const int32_t amax = V::maximum(largest);
+    if (__builtin_expect(amax >= kInfinity, 0)) {
+      MOEKIT_UNROLL
+      for (int i = 0; i < kVectorsPerGroup; ++i) group[i] = Floats{};
+      kMx ? store<uint8_t>(to, 255) : store(to, kNan);
+      return 1;
+    }
+    if constexpr (kMx) {
+      const int32_t exponent = amax >> 23 > kLargestExponent ? (amax >> 23) - kLargestExponent : 0;
+      *to = exponent;
+      return from_e8m0(exponent);
+    }
+    float scale = bits_as<float>(amax) * (1 / kLargest);
+    scale = scale > FLT_MIN ? scale : FLT_MIN;
+    store(to, scale);
+    return scale;
+  }
+
+  static MOEKIT_INLINE void write_packet(const Job& job, const Place& place, Block& values) {
+    constexpr int kGroups = kVectors / kVectorsPerGroup;
+    uint8_t* codes = job.target + place.codes;
+    float scales[kGroups], inverses[kGroups];
+    MOEKIT_UNROLL
+    for (int g = 0; g < kGroups; ++g) {
+      scales[g] = write_scale(values + g * kVectorsPerGroup, job.target + place.scales + g);
+      inverses[g] = 1 / scales[g];
+    }
+    const auto code = [&](int i) { return encode(values[i] * inverses[i / kVectorsPerGroup]); };
+    MOEKIT_UNROLL
+    for (int i = 0; i < kVectors; i += 4) {
+      V::store_uint8(codes + i * kLanes, code(i), code(i + 1), code(i + 2), code(i + 3));
+    }
+    if (job.residual) {
+      MOEKIT_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const Floats kept = read_codes(codes + i * kLanes) * scales[i / kVectorsPerGroup];
+        store(place.residual + i * kLanes, values[i] - kept);
+      }
+    }
+  }
+};
+
+template <typename V>
+void run_with(const Job& job, int64_t first, int64_t last) {
+  switch (job.code) {
+    case Code::kInt8:
+      return Codec<V, Code::kInt8, false>::run(job, first, last);
+    case Code::kE4m3:
+      return job.mx ? Codec<V, Code::kE4m3, true>::run(job, first, last)
+                    : Codec<V, Code::kE4m3, false>::run(job, first, last);
+    case Code::kE5m2:
+      return job.mx ? Codec<V, Code::kE5m2, true>::run(job, first, last)
+                    : Codec<V, Code::kE5m2, false>::run(job, first, last);
+  }
+}
+
+}  // namespace
+}  // namespace moekit::collectives
