@@ -1,0 +1,74 @@
+"""A small DDP run, with and without the compression hook: one network learns to copy another."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from moekit.bench.collectives.team import Result, Team
+from moekit.kernels import compression_hook
+
+_STEPS, _REPORT_EVERY = 400, 100
+_BATCH, _INPUTS, _OUTPUTS = 64, 16, 4
+# A run has converged if it ends this close to the uncompressed one.
+_LOSS_MARGIN = 0.05
+
+
+class Run(NamedTuple):
+    losses: list[float]  # On held-out data: before the first step, and after each.
+    checksum: int  # Of the final weights.
+
+
+def fit(
+    group: dist.ProcessGroup | None, hook: dict[str, Any] | None, device: str, steps: int
+) -> Run:
+    """`hook` holds the arguments of `compression_hook`. None trains with DDP's own all-reduce."""
+    torch.manual_seed(0)
+    teacher, student = (
+        nn.Sequential(nn.Linear(_INPUTS, width), nn.Tanh(), nn.Linear(width, _OUTPUTS)).to(device)
+        for width in (8, 64)
+    )
+    held_out = torch.randn(512, _INPUTS).to(device)
+    # Small buckets, so that there are several, as in a real model.
+    model = DistributedDataParallel(student, process_group=group, bucket_cap_mb=0.001)  # type: ignore[arg-type]
+    if hook is not None:
+        model.register_comm_hook(*compression_hook(group=group, **hook))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def loss(network: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        return nn.functional.mse_loss(network(x), teacher(x).detach())
+
+    torch.manual_seed(1 + dist.get_rank(group))
+    losses = [loss(student, held_out).item()]
+    for x in torch.randn(steps, _BATCH, _INPUTS).to(device):
+        optimizer.zero_grad()
+        loss(model, x).backward()
+        optimizer.step()
+        losses.append(loss(student, held_out).item())
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
+    return Run(losses, zlib.crc32(weights.numpy().data))
+
+
+def run(team: Team, formats: list[str]) -> None:
+    hooks: dict[str, dict[str, Any] | None] = {f"{team.backend} fp32": None}
+    for format in formats:
+        hooks[f"moekit {format}"] = {"format": format}
+        hooks[f"moekit {format}, no feedback"] = {"format": format, "error_feedback": False}
+    rows, exact = [], None
+    for name, hook in hooks.items():
+        runs = team.gather(fit(None, hook, team.device.device.type, _STEPS))
+        losses = runs[0].losses[::_REPORT_EVERY]
+        exact = exact or losses[-1]
+        excess, problem = losses[-1] / exact - 1, None
+        if len({run.checksum for run in runs}) > 1:
+            problem = "the ranks' weights differ"
+        elif not excess < _LOSS_MARGIN:
+            problem = f"the loss ends {excess:.0%} above the uncompressed run's"
+        case = {"mode": "training", "steps": _STEPS}
+        team.record(case, name, Result(problem, abs(excess), None, None), extra={"losses": losses})
+        rows.append([name, *(f"{loss:.4e}" for loss in losses)])
+    header = ["gradients", *(f"step {step}" for step in range(0, _STEPS + 1, _REPORT_EVERY))]
+    team.show("held-out loss", header, rows, left=1)
