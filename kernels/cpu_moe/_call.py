@@ -1,0 +1,81 @@
+"""Checks the tensors of one call, and turns them into the native layer's arguments."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from moekit.kernels.cpu_moe import _native
+from moekit.kernels.cpu_moe._checks import FLOAT_TYPES, address, cpu_tensor, shape
+
+_ID_TYPES = (torch.int64, torch.int32)
+
+
+class Call(NamedTuple):
+    arguments: tuple[int, ...]
+    out: torch.Tensor
+    # What else the arguments point into.
+    inputs: tuple[torch.Tensor, ...]
+
+
+def bind(
+    hidden_size: int,
+    max_len: int,
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    out: torch.Tensor | None,
+    accumulate: bool,
+) -> Call:
+    cpu_tensor("x", x)
+    cpu_tensor("expert_ids", ids, _ID_TYPES)
+    cpu_tensor("routing_weights", weights)
+    x_shape, ids_shape = x.shape, ids.shape
+    if not x_shape or x_shape[-1] != hidden_size:
+        raise ValueError(f"x must have shape [..., {hidden_size}], got {list(x_shape)}")
+    if not ids_shape or tuple(ids_shape)[:-1] != tuple(x_shape)[:-1]:
+        expected = ", ".join([*map(str, x_shape[:-1]), "K"])
+        raise ValueError(f"expert_ids must have shape [{expected}], got {list(ids_shape)}")
+    shape("routing_weights", weights, ids_shape)
+    x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
+    if out is not None:
+        cpu_tensor("out", out, (x.dtype,))
+        shape("out", out, x_shape)
+        if not out.is_contiguous() or out.requires_grad:
+            raise ValueError("out must be contiguous and must not require a gradient")
+        torch.autograd.graph.increment_version(out)
+    elif accumulate:
+        raise ValueError("accumulate needs out")
+    else:
+        out = torch.empty_like(x)
+    arguments = (
+        address("x", x),
+        address("out", out),
+        FLOAT_TYPES[x.dtype],
+        x.numel() // hidden_size,
+        ids_shape[-1],
+        address("expert_ids", ids),
+        ids.dtype is torch.int64,
+        address("routing_weights", weights),
+        FLOAT_TYPES[weights.dtype],
+        bool(accumulate),
+        max_len,
+    )
+    return Call(arguments, out, (x, ids, weights))
+
+
+class HostCall:
+    """A layer bound to its tensors, as a C function that a CUDA stream can queue.
+
+    `function(argument)` runs the layer on what the tensors then hold. It takes no GIL and makes no
+    CUDA call. Keep this object alive while a call is queued or captured.
+    """
+
+    def __init__(self, packed: Any, call: Call, tiling: Any) -> None:
+        self._held = packed, call
+        self._native = _native.HostCall(packed.native, call.arguments, tiling)
+        self.function: int = self._native.function()
+        self.argument: int = self._native.argument()
+
+    def check(self) -> None:
+        """Raises the error of a call that failed since the last check. Its output was all NaN."""
+        self._native.check()

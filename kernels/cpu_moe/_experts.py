@@ -1,0 +1,248 @@
+"""The public expert layer."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from moekit.kernels.cpu_moe import _call, _checks, _native, _op, _packing, _storage, tuning
+from moekit.kernels.cpu_moe._pool import CpuPool, pool_or_default
+from moekit.kernels.cpu_moe._tiling import Tiling
+
+DEFAULT_MAX_LEN = 4096
+
+
+def _check_options(max_len: int, tiling: Tiling | None) -> None:
+    _checks.integer("max_len", max_len, 1)
+    if tiling is not None and not isinstance(tiling, Tiling):
+        raise TypeError(f"tiling must be a Tiling, got {tiling!r}")
+
+
+class CpuExperts:
+    """A layer of experts, packed for the CPU. Make one with from_weights, from_experts or load."""
+
+    def __init__(self, packed: _packing.Packed, max_len: int, tiling: Tiling | None) -> None:
+        self._packed = packed
+        self._max_len = int(max_len)
+        self._handle = _op.register(self)
+        self.tiling = tiling or tuning.saved_tiling(self)
+
+    @classmethod
+    def from_weights(
+        cls,
+        gate: torch.Tensor,
+        up: torch.Tensor,
+        down: torch.Tensor,
+        format: str = "int8",
+        **options: Any,
+    ) -> Self:
+        """Packs `gate` and `up` of shape [E,I,H] and `down` of shape [E,H,I].
+
+        The options are those of `from_experts`.
+        """
+        for name, weights in {"gate": gate, "up": up, "down": down}.items():
+            _checks.cpu_tensor(name, weights)
+        if gate.dim() != 3 or not gate.numel():
+            raise ValueError(f"gate must have shape [E, I, H], got {list(gate.shape)}")
+        experts, intermediate, hidden = gate.shape
+        _checks.shape("up", up, gate.shape)
+        _checks.shape("down", down, (experts, hidden, intermediate))
+        triples = zip(gate.detach(), up.detach(), down.detach(), strict=True)
+        return cls.from_experts(triples, experts, format, **options)
+
+    @classmethod
+    def from_experts(
+        cls,
+        triples: Iterable[Sequence[Any]],
+        num_experts: int,
+        format: str = "int8",
+        *,
+        pool: CpuPool | None = None,
+        activation: str = "silu",
+        gate_bias: torch.Tensor | None = None,
+        up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        expert_map: Iterable[int] | None = None,
+        max_len: int = DEFAULT_MAX_LEN,
+        tiling: Tiling | None = None,
+        isa: str | None = None,
+    ) -> Self:
+        """Packs each `(gate, up, down)` as it arrives, and keeps no reference to it.
+
+        Args:
+            format: "bf16", "int8" or "int4" for float tensors; "group4" for `Group4` matrices.
+            activation: "silu", "gelu", "gelu_tanh" or "gpt_oss".
+            gate_bias, up_bias, down_bias: A row for each source expert.
+            expert_map: The source expert of each slot. Ids then name slots.
+            max_len: Tokens run in chunks of at most this many, which bounds scratch memory.
+            tiling: By default this CPU's saved tuning, if any.
+            isa: By default MOEKIT_ISA, else the best path.
+        """
+        _check_options(max_len, tiling)
+        biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+        packed = _packing.pack(
+            triples, num_experts, format, activation, biases, expert_map, pool_or_default(pool), isa
+        )
+        return cls(packed, max_len, tiling)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        pool: CpuPool | None = None,
+        max_len: int = DEFAULT_MAX_LEN,
+        tiling: Tiling | None = None,
+        isa: str | None = None,
+        mmap: bool | None = None,
+    ) -> Self:
+        """Opens a saved layer on any ISA and pool.
+
+        `mmap` uses the file in place, and it must then not be rewritten in place. By default the
+        weights are copied if that makes the layer faster and they fit in memory.
+        """
+        _check_options(max_len, tiling)
+        return cls(_storage.load(Path(path), pool_or_default(pool), isa, mmap), max_len, tiling)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file, atomically."""
+        _storage.save(self._packed, Path(path))
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        expert_ids: torch.Tensor,
+        routing_weights: torch.Tensor,
+        *,
+        out: torch.Tensor | None = None,
+        accumulate: bool = False,
+    ) -> torch.Tensor:
+        """Returns the weighted sum of each token's experts. Ids -1 and E contribute nothing."""
+        if torch.compiler.is_compiling():
+            inputs = self._handle, x.detach(), expert_ids, routing_weights.detach()
+            if out is not None:
+                torch.ops.moekit.cpu_experts_out(*inputs, out, accumulate)
+            elif accumulate:
+                raise ValueError("accumulate needs out")
+            y = torch.ops.moekit.cpu_experts(*inputs) if out is None else out
+        else:
+            y = self._run(x, expert_ids, routing_weights, out, accumulate)
+        if (x.requires_grad or routing_weights.requires_grad) and torch.is_grad_enabled():
+            return y if out is not None else _op.NoGradient.apply(y, x, routing_weights)
+        return y
+
+    def submit(
+        self,
+        x: torch.Tensor,
+        expert_ids: torch.Tensor,
+        routing_weights: torch.Tensor,
+        *,
+        out: torch.Tensor | None = None,
+        accumulate: bool = False,
+    ) -> Future[torch.Tensor]:
+        """Queues a call. It keeps the tensors alive, but they must not change until it is done."""
+        call, tiling = self._bind(x, expert_ids, routing_weights, out, accumulate), self._tiles
+
+        def run() -> torch.Tensor:
+            self._packed.native.forward(call.arguments, tiling)
+            return call.out
+
+        return self.pool._submit(run)
+
+    def host_call(
+        self,
+        x: torch.Tensor,
+        expert_ids: torch.Tensor,
+        routing_weights: torch.Tensor,
+        out: torch.Tensor,
+    ) -> _call.HostCall:
+        """Binds the layer to contiguous tensors, for cudaLaunchHostFunc."""
+        call = self._bind(x, expert_ids, routing_weights, out, False)
+        if not all(tensor.is_contiguous() for tensor in (x, expert_ids, routing_weights)):
+            raise ValueError("x, expert_ids and routing_weights must be contiguous")
+        return _call.HostCall(self._packed, call, self._tiles)
+
+    def _bind(self, *arguments: Any) -> _call.Call:
+        return _call.bind(self._packed.spec.hidden_size, self._max_len, *arguments)
+
+    def _run(self, *arguments: Any) -> torch.Tensor:
+        call = self._bind(*arguments)
+        self._packed.native.forward(call.arguments, self._tiles)
+        return call.out
+
+    def dequantize(self, expert: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The gate, up and down that a slot really computes with, in float32."""
+        expert = _checks.integer("expert", expert, 0, self.num_experts - 1)
+        gate, up, down = (
+            torch.empty(shape, dtype=torch.float32, device="cpu")
+            for shape in self._packed.spec.matrix_shapes.values()
+        )
+        self._packed.native.unpack(expert, gate.data_ptr(), up.data_ptr(), down.data_ptr())
+        return gate, up, down
+
+    @property
+    def tiling(self) -> Tiling:
+        return self._tiling
+
+    @tiling.setter
+    def tiling(self, tiling: Tiling) -> None:
+        if not isinstance(tiling, Tiling):
+            raise TypeError(f"tiling must be a Tiling, got {tiling!r}")
+        self._tiling, self._tiles = tiling, _native.Tiling(*dataclasses.astuple(tiling))
+
+    @property
+    def resolved_tiling(self) -> Tiling:
+        """`tiling` with its automatic values, but for task widths, which each call chooses."""
+        resolved = self._packed.native.resolve(self._tiles)
+        names = "m_block", "k_block", "prefill_min_tokens"
+        return dataclasses.replace(self.tiling, **{name: getattr(resolved, name) for name in names})
+
+    @property
+    def format(self) -> str:
+        return self._packed.spec.format
+
+    @property
+    def activation(self) -> str:
+        return self._packed.spec.activation
+
+    @property
+    def num_experts(self) -> int:
+        return self._packed.spec.num_experts
+
+    @property
+    def hidden_size(self) -> int:
+        return self._packed.spec.hidden_size
+
+    @property
+    def intermediate_size(self) -> int:
+        return self._packed.spec.intermediate_size
+
+    @property
+    def max_len(self) -> int:
+        return self._max_len
+
+    @property
+    def pool(self) -> CpuPool:
+        return self._packed.pool
+
+    @property
+    def isa(self) -> str:
+        return str(self._packed.native.isa())
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the packed weights and biases."""
+        return int(self._packed.native.nbytes())
+
+    @property
+    def scratch_nbytes(self) -> int:
+        """The working memory that the pool holds now, which all its layers share."""
+        return int(self.pool._native.scratch_bytes())
+
+    def __repr__(self) -> str:
+        names = "num_experts", "hidden_size", "intermediate_size", "format", "isa"
+        return f"CpuExperts({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"

@@ -1,0 +1,133 @@
+"""A packed layer as a safetensors file. docs/cpu_moe.md describes it."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import struct
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+import safetensors
+import torch
+
+from moekit.kernels.cpu_moe import _checks
+from moekit.kernels.cpu_moe._packing import Packed
+from moekit.kernels.cpu_moe._pool import CpuPool
+from moekit.kernels.cpu_moe._spec import Spec
+
+FORMAT_VERSION = 1
+# A change to layout.h or codebook.h needs a new name here, and a way to read the old one.
+SCHEMES = {
+    "bf16": "bf16-strip32",
+    "int8": "int8-strip32-hadamard512-rowscale",
+    "int4": "int4-strip32-hadamard512-rowscale-tables16",
+    "group4": "int4-strip32-group32-table",
+}
+_MATRICES = ("gate_up", "down")
+_ALIGNMENT = 4096
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _header(packed: Packed) -> bytes:
+    spec = packed.spec
+    metadata = {
+        "format_version": str(FORMAT_VERSION),
+        "scheme": SCHEMES[spec.format],
+        "layer": json.dumps(dataclasses.asdict(spec)),
+    }
+    rows = [(name, "U8", size, 1) for name, size in zip(_MATRICES, spec.expert_bytes, strict=True)]
+    rows += [(name, "F32", spec.bias_sizes[name], 4) for name in packed.biases]
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, dtype, size, item_bytes in rows:
+        start, end = end, end + spec.num_experts * size * item_bytes
+        shape = [spec.num_experts, size]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+    return struct.pack("<Q", len(text)) + text
+
+
+def save(packed: Packed, path: Path) -> None:
+    # The library's writer would need a copy of the whole layer, and aligns to only 8 bytes.
+    with replacing(path) as file:
+        file.write(_header(packed))
+        for index, size in enumerate(packed.spec.expert_bytes):
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+            targets = [buffer.data_ptr() if i == index else 0 for i in range(2)]
+            for expert in range(packed.spec.num_experts):
+                packed.native.export_expert(expert, *targets)
+                file.write(buffer.numpy().data)
+        for bias in packed.biases.values():
+            file.write(bias.numpy().data)
+
+
+def _read(path: Path) -> tuple[Spec, dict[str, torch.Tensor]]:
+    with safetensors.safe_open(str(path), "pt") as file:
+        metadata = file.metadata() or {}
+        if not metadata.keys() >= {"format_version", "scheme", "layer"}:
+            raise ValueError("it was not written by CpuExperts.save")
+        if metadata["format_version"] != str(FORMAT_VERSION):
+            raise ValueError(
+                f"it has format version {metadata['format_version']}, and this release reads "
+                f"version {FORMAT_VERSION}; upgrade moekit"
+            )
+        spec = Spec(**json.loads(metadata["layer"]))
+        if metadata["scheme"] != SCHEMES[spec.format]:
+            raise ValueError(f"its scheme {metadata['scheme']!r} is unknown; upgrade moekit")
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    sizes = dict(zip(_MATRICES, spec.expert_bytes, strict=True)) | spec.bias_sizes
+    if not set(_MATRICES) <= tensors.keys() <= sizes.keys():
+        raise ValueError(f"it has the tensors {sorted(tensors)}, not gate_up, down and biases")
+    for name, tensor in tensors.items():
+        _checks.cpu_tensor(name, tensor, [torch.uint8 if name in _MATRICES else torch.float32])
+        _checks.shape(name, tensor, (spec.num_experts, sizes[name]))
+    return spec, tensors
+
+
+def _copy_is_faster(pool: CpuPool) -> bool:
+    """A copy gets huge pages and the right nodes, where a mapping gets the page cache's."""
+    try:
+        has_huge_pages = "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    except OSError:
+        has_huge_pages = False
+    return has_huge_pages or len(pool.threads_per_node) > 1
+
+
+def load(path: Path, pool: CpuPool, isa: str | None, mmap: bool | None) -> Packed:
+    path.open("rb").close()  # Python's own errors say more than the library's.
+    try:
+        spec, tensors = _read(path)
+    except (safetensors.SafetensorError, ValueError, TypeError) as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+    gate_up, down = (tensors.pop(name) for name in _MATRICES)
+    biases = {name: tensors[name].clone() for name in spec.bias_sizes if name in tensors}
+    if mmap is None:
+        fits = 2 * (gate_up.nbytes + down.nbytes) < psutil.virtual_memory().available
+        mmap = not (fits and _copy_is_faster(pool))
+    if mmap:
+        native = spec.allocate(pool, isa, (gate_up.data_ptr(), down.data_ptr()))
+        return Packed(spec, native, pool, biases, (gate_up, down))
+    native = spec.allocate(pool, isa)
+    for expert in range(spec.num_experts):
+        native.import_expert(expert, gate_up[expert].data_ptr(), down[expert].data_ptr())
+    return Packed(spec, native, pool, biases)

@@ -1,0 +1,80 @@
+#include "kernels/cpu_moe/cpu.h"
+
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <initializer_list>
+
+namespace moekit::cpu_moe {
+namespace {
+
+std::string first_reason(std::initializer_list<std::string> reasons) {
+  for (const std::string& reason : reasons) {
+    if (!reason.empty()) return reason;
+  }
+  return "";
+}
+
+int64_t cache_size(int name, int64_t fallback) {
+  const long size = sysconf(name);
+  return size > 0 ? size : fallback;
+}
+
+}  // namespace
+
+// The builtin also checks that the operating system saves the feature's registers.
+#if defined(__x86_64__)
+#define MOEKIT_LACKS(feature) (__builtin_cpu_supports(feature) ? "" : "this CPU lacks " feature)
+#else
+#define MOEKIT_LACKS(feature) "this is not an x86 CPU"
+#endif
+
+std::string lacks_avx2() {
+  return first_reason({MOEKIT_LACKS("avx2"), MOEKIT_LACKS("fma"), MOEKIT_LACKS("f16c")});
+}
+
+std::string lacks_avx_vnni() { return first_reason({lacks_avx2(), MOEKIT_LACKS("avxvnni")}); }
+
+std::string lacks_avx512() {
+  return first_reason({lacks_avx2(), MOEKIT_LACKS("avx512f"), MOEKIT_LACKS("avx512bw"),
+                       MOEKIT_LACKS("avx512vl"), MOEKIT_LACKS("avx512dq")});
+}
+
+std::string lacks_avx512_vnni() {
+  return first_reason({lacks_avx512(), MOEKIT_LACKS("avx512vnni")});
+}
+
+std::string lacks_avx512_bf16() {
+  return first_reason({lacks_avx512_vnni(), MOEKIT_LACKS("avx512bf16")});
+}
+
+std::string lacks_amx() {
+  const std::string reason = first_reason({MOEKIT_LACKS("amx-tile"), MOEKIT_LACKS("amx-int8"),
+                                           MOEKIT_LACKS("amx-bf16"), lacks_avx512_bf16()});
+#if defined(__x86_64__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  if (reason.empty() && syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) {
+    return std::string("the kernel refused permission to use AMX: ") + std::strerror(errno);
+  }
+#endif
+  return reason;
+}
+
+std::string lacks_neon_dotprod() {
+#if defined(__aarch64__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "" : "this CPU lacks dotprod";
+#else
+  return "this is not an Arm CPU";
+#endif
+}
+
+const Caches& caches() {
+  static const Caches sizes = {cache_size(_SC_LEVEL1_DCACHE_SIZE, 32 << 10),
+                               cache_size(_SC_LEVEL2_CACHE_SIZE, 1 << 20)};
+  return sizes;
+}
+
+}  // namespace moekit::cpu_moe

@@ -1,0 +1,26 @@
+// AVX-512 BF16: the VNNI path, with bf16 weights multiplied as they are stored.
+#include "kernels/cpu_moe/isa/width512.h"
+// The width comes first.
+#include "kernels/cpu_moe/isa/multiply.h"
+#include "kernels/cpu_moe/isa/quantize.h"
+
+namespace moekit::cpu_moe {
+namespace {
+
+struct Bf16Sums : FloatSums {
+  static constexpr int kValueBytes = 2;
+
+  static MOEKIT_INLINE F32 add(F32 sum, U8 line, U32 word) {
+    return (F32)_mm512_dpbf16_ps((__m512)sum, (__m512bh)line, (__m512bh)word);
+  }
+};
+
+}  // namespace
+
+void install_avx512_bf16(Microkernels& kernels) {
+  FormatKernels& bf16 = kernels_for(kernels, Format::kBf16);
+  install_products<Bf16Sums, StoredLines<Format::kBf16>, 8, 8>(bf16);
+  bf16.prepare = prepare_floats<Dtype::kBfloat16>;
+}
+
+}  // namespace moekit::cpu_moe

@@ -1,0 +1,57 @@
+// The portable path: no intrinsics, so it runs on any little-endian CPU.
+#define MOEKIT_PORTABLE
+
+#include "kernels/cpu_moe/isa/width128.h"
+// The width comes first.
+#include "kernels/cpu_moe/half.h"
+#include "kernels/cpu_moe/isa/install.h"
+
+namespace moekit::cpu_moe {
+namespace {
+
+inline F32 load_float16(const void* source) {
+  F32 values;
+  for (int i = 0; i < kLanes; ++i) values[i] = read_float(source, Dtype::kFloat16, i);
+  return values;
+}
+
+inline void store_float16(void* target, F32 values) {
+  Halves halves;
+  for (int i = 0; i < kLanes; ++i) halves[i] = to_float16(values[i]);
+  store(target, halves);
+}
+
+inline U8 lookup(U8 tables, U8 indices) {
+  uint8_t table[16], bytes[16];
+  store(table, tables);
+  store(bytes, indices);
+#pragma GCC unroll 1
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<U8>(bytes);
+}
+
+inline F32 multiply_add(F32 a, F32 b, F32 sum) { return a * b + sum; }
+
+struct Scalar {
+  // Tokens in a tile: of plain lines, of int8 lines, and of lines decoded in registers.
+  static constexpr int kTokens = 2, kInt8Tokens = 2, kDecodingTokens = 2;
+  // Whether dot() takes line bytes above 127 as unsigned.
+  static constexpr bool kUnsignedWeights = true;
+  // Whether there are dot_pairs() and add_pairs(), which keep two 16-bit sums in each lane.
+  static constexpr bool kPairSums = false;
+
+  // Adds to each lane the products of its four bytes of `line` and four signed bytes of `word`.
+  // The first two products, and the last two, are known to sum within 16 bits.
+  static MOEKIT_INLINE U32 dot(U32 sum, U8 line, U32 word) {
+    using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
+    const I16 even = (I16)((U16)word << 8) >> 8, odd = (I16)word >> 8;
+    const U32 pairs = (U32)(((U16)line & 255) * (U16)even + ((U16)line >> 8) * (U16)odd);
+    return sum + (U32)((I32)(pairs << 16) >> 16) + (U32)((I32)pairs >> 16);
+  }
+};
+
+}  // namespace
+
+void install_scalar(Microkernels& kernels) { install_all<Scalar>(kernels); }
+
+}  // namespace moekit::cpu_moe

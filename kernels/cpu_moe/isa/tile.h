@@ -1,0 +1,141 @@
+// The register tile: kTokens tokens by kVectors vectors of a line.
+#pragma once
+
+#include "kernels/cpu_moe/isa/prefetch.h"
+#include "kernels/cpu_moe/isa/sums.h"
+
+namespace moekit::cpu_moe {
+namespace {
+
+// A tile prefetches, and may flush, once for this many words.
+constexpr int kStrideWords = kBlockWords / 2;
+
+struct WordRange {
+  int begin, end;
+};
+
+template <typename Sums, int kTokens, int kVectors, int kChains, typename Source>
+MOEKIT_INLINE void add_two_words(typename Sums::Sum (&sums)[kChains][kTokens][kVectors],
+                                 const Source& source, const uint8_t* words) {
+  U8 lines[2][kVectors];
+  if constexpr (Source::kDecodes) {
+    MOEKIT_UNROLL
+    for (int v = 0; v < kVectors; ++v) source.decode(v * kVectorBytes, lines[0][v], lines[1][v]);
+  }
+  MOEKIT_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    if constexpr (!Source::kDecodes) {
+      MOEKIT_UNROLL
+      for (int v = 0; v < kVectors; ++v) lines[i][v] = source.line(i, v * kVectorBytes);
+    }
+    MOEKIT_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      const U32 word = broadcast_word(words + t * kBlockBytes + i * 4);
+      MOEKIT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums[i % kChains][t][v] = Sums::add(sums[i % kChains][t][v], lines[i][v], word);
+      }
+    }
+  }
+}
+
+// `source` stands at range.begin. The tile starts at `token`, and `offset` bytes into the lines.
+template <typename Sums, int kTokens, int kVectors, typename Source>
+__attribute__((noinline)) void tile(const Product& product, const Source& first, WordRange range,
+                                    int token, int offset, Prefetcher& shared_prefetcher) {
+  // A second set of sums hides the latency of a small tile.
+  constexpr int kChains = Sums::kRunWords == kAnyLength && kTokens * kVectors <= 4 ? 2 : 1;
+  // Copies, which the compiler can keep in registers across stores.
+  const Product p = product;
+  Prefetcher prefetcher = shared_prefetcher;
+  Source source = first;
+  source.skip(0, offset);
+  const ptrdiff_t stride = panel_stride(p.tokens);
+  const uint8_t* tokens = p.panel + token * kBlockBytes;
+
+  for (int run = range.begin, end; run < range.end; run = end) {
+    end = Sums::kRunWords == kAnyLength ? range.end : run + Sums::kRunWords;
+    typename Sums::Sum sums[kChains][kTokens][kVectors];
+    MOEKIT_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      MOEKIT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums[kChains - 1][t][v] = typename Sums::Sum{};
+        sums[0][t][v] = Sums::start({p, run, token + t, 0});
+      }
+    }
+    unsigned word = run;
+#pragma GCC unroll 1
+    do {
+      prefetcher.step();
+      const uint8_t* words = tokens + word / kBlockWords * stride + word % kBlockWords * 4;
+#ifdef __SANITIZE_ADDRESS__
+#pragma GCC unroll 1
+#else
+      MOEKIT_UNROLL
+#endif
+      for (int i = 0; i < kStrideWords; i += 2) {
+        add_two_words<Sums>(sums, source, words + i * 4);
+        source.skip(2, 0);
+      }
+      word += kStrideWords;
+    } while (word < static_cast<unsigned>(end));
+    MOEKIT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int vector_offset = offset + v * kVectorBytes;
+      [[maybe_unused]] F32 scales;
+      if constexpr (kHasLineScales<Sums>) scales = Sums::line_scales(p, run, vector_offset);
+      MOEKIT_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const Place place{p, run, token + t, vector_offset};
+        if constexpr (kHasLineScales<Sums>) {
+          Sums::flush(sums[0][t][v], place, scales);
+        } else {
+          Sums::flush(kChains == 2 ? sums[0][t][v] + sums[kChains - 1][t][v] : sums[0][t][v], place);
+        }
+      }
+    }
+  }
+  shared_prefetcher = prefetcher;
+}
+
+// Covers a product with register tiles of up to kMaxTokens, as even in size as can be.
+template <typename SumsOfFormat, int kMaxTokens>
+struct VectorTiles {
+  using Sums = SumsOfFormat;
+
+  static constexpr int vectors_for(int tokens) {
+    return tokens == 1 ? (kLineVectors < 4 ? kLineVectors : 4) : 2;
+  }
+
+  // How often run() steps the prefetcher for each block of words.
+  static int steps_per_block(int tokens) {
+    return divide_up(tokens, kMaxTokens) * (kLineVectors / vectors_for(tokens)) *
+           (kBlockWords / kStrideWords);
+  }
+
+  template <typename Source>
+  static void run(const Product& p, const Source& source, WordRange range, Prefetcher& prefetcher) {
+    for (int token = 0, left = divide_up(p.tokens, kMaxTokens); left > 0; --left) {
+      const int count = (p.tokens - token + left - 1) / left;
+      run_tokens<kMaxTokens>(p, source, range, token, count, prefetcher);
+      token += count;
+    }
+  }
+
+  template <int kTokens, typename Source>
+  static MOEKIT_INLINE void run_tokens(const Product& p, const Source& source, WordRange range,
+                                       int token, int count, Prefetcher& prefetcher) {
+    if (count == kTokens) {
+      constexpr int kVectors = vectors_for(kTokens);
+      for (int offset = 0; offset < kLineBytes; offset += kVectors * kVectorBytes) {
+        tile<Sums, kTokens, kVectors>(p, source, range, token, offset, prefetcher);
+      }
+    } else if constexpr (kTokens > 1) {
+      run_tokens<kTokens - 1>(p, source, range, token, count, prefetcher);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace moekit::cpu_moe

@@ -1,0 +1,132 @@
+#include "kernels/cpu_moe/plan.h"
+
+#include <algorithm>
+
+#include "kernels/cpu_moe/cpu.h"
+#include "kernels/cpu_moe/half.h"
+
+namespace moekit::cpu_moe {
+namespace {
+
+// A task takes this part of a thread's share of the work that is left. Tasks so start large, which
+// is cheap to hand out, and end small, so that all threads finish together.
+constexpr int kTasksPerShare = 2;
+
+void sort_by_expert(Plan& plan, const Layer& layer, const Tiling& tiling, const Routing& routing,
+                    int64_t first_token, int tokens) {
+  const int experts = layer.spec.experts;
+  const int64_t first = first_token * routing.top_k, count = int64_t{tokens} * routing.top_k;
+  // Each id is read once, so that a caller who changes them meanwhile cannot cause a stray write.
+  std::vector<int> ids(count);
+  std::vector<int64_t> starts(experts);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t id = routing.id(first + i);
+    ids[i] = id >= 0 && id < experts ? id : -1;
+    if (ids[i] >= 0) ++starts[id];
+  }
+  int64_t total = 0;
+  plan.units.reserve(std::min<int64_t>(experts, count));
+  for (int expert = 0; expert < experts; ++expert) {
+    int64_t left = starts[expert];
+    if (left == 0) continue;
+    starts[expert] = total;
+    const bool uses_gemm = left >= tiling.prefill_min_tokens;
+    plan.uses_gemm |= uses_gemm;
+    for (int64_t parts = divide_up(left, tiling.m_block); parts > 0; --parts) {
+      const int size = divide_up(left, parts);
+      plan.units.push_back({expert, total, size, uses_gemm, plan.panels_bytes, -1});
+      plan.panels_bytes += panel_bytes(layer, layer.down.depth, size);
+      plan.most_tokens = std::max(plan.most_tokens, size);
+      total += size;
+      left -= size;
+    }
+  }
+  plan.rows.resize(total);
+  plan.weights.resize(total);
+  for (int64_t token = 0, i = 0; token < tokens; ++token) {
+    for (int k = 0; k < routing.top_k; ++k, ++i) {
+      if (ids[i] < 0) continue;
+      const int64_t position = starts[ids[i]]++;
+      plan.rows[position] = token;
+      plan.weights[position] = read_float(routing.weights, routing.weight_type, first + i);
+    }
+  }
+}
+
+std::vector<Task> cut_gate_up(Plan& plan, const Layer& layer, const Tiling& tiling,
+                              const Matrix::Slice& slice, int threads) {
+  auto strip_cost = [&](const Unit& unit) { return unit.tokens + layer.kernels().tokens_per_read; };
+  int64_t left = 0;
+  for (const Unit& unit : plan.units) left += int64_t{strip_cost(unit)} * (slice.end - slice.begin);
+  std::vector<Task> tasks;
+  for (Unit& unit : plan.units) {
+    const int fixed =
+        (unit.uses_gemm ? tiling.n_block_up_gate_prefill : tiling.n_block_up_gate) / kGateRows;
+    for (int begin = slice.begin, size; begin < slice.end; begin += size) {
+      const int64_t share = left / (int64_t{strip_cost(unit)} * threads * kTasksPerShare);
+      size = std::clamp<int64_t>(fixed ? fixed : share, 1, slice.end - begin);
+      tasks.push_back({&unit, begin, begin + size});
+      left -= int64_t{strip_cost(unit)} * size;
+      if (size == layer.gate_up.strips) {
+        plan.most_own_tokens = std::max(plan.most_own_tokens, unit.tokens);
+      } else if (unit.shared_row < 0) {
+        unit.shared_row = plan.shared_rows;
+        plan.shared_rows += unit.tokens;
+      }
+    }
+  }
+  return tasks;
+}
+
+std::vector<Task> cut_down(Plan& plan, const Layer& layer, const Tiling& tiling,
+                           const Matrix::Slice& slice, int threads, int tokens) {
+  const bool is_prefill = plan.rows.size() >= plan.units.size() * tiling.prefill_min_tokens;
+  const int fixed = (is_prefill ? tiling.n_block_down_prefill : tiling.n_block_down) / kStripRows;
+  // Every task reads every unit's intermediate, which the faster the kernel, the more strips it
+  // takes to pay for. But its sums should stay in the L2 cache.
+  const int64_t fitting = caches().l2 / 2 / (int64_t{tokens} * kLineBytes);
+  const int64_t widest =
+      std::clamp<int64_t>(layer.kernels().tokens_per_read / 2, 1, std::max<int64_t>(fitting, 4));
+  int64_t even_tasks = round_up(divide_up(slice.end - slice.begin, widest), threads);
+  std::vector<Task> tasks;
+  for (int begin = slice.begin, size; begin < slice.end; begin += size) {
+    const int left = slice.end - begin;
+    const int64_t share = fixed        ? fixed
+                          : is_prefill ? divide_up(left, even_tasks--)
+                                       : std::min(widest, int64_t{left} / threads / kTasksPerShare);
+    size = std::clamp<int64_t>(share, 1, left);
+    tasks.push_back({nullptr, begin, begin + size});
+    plan.most_down_strips = std::max(plan.most_down_strips, size);
+  }
+  return tasks;
+}
+
+}  // namespace
+
+Tiling resolve(Tiling tiling, const Layer& layer) {
+  const int value_bytes = layer.kernels().value_bytes;
+  const int depth = std::max(layer.gate_up.depth, layer.down.depth);
+  // A panel of tokens takes up to half the L2 cache, and a block of lines half the L1.
+  if (tiling.m_block <= 0) {
+    tiling.m_block = std::clamp<int64_t>(caches().l2 / 2 / (depth * value_bytes), 64, 256);
+  }
+  if (tiling.k_block <= 0) tiling.k_block = caches().l1 / 2 / (kStripRows * value_bytes);
+  tiling.k_block = depth_of(std::clamp(tiling.k_block, 1, kMaxDepth));
+  if (tiling.prefill_min_tokens <= 0) tiling.prefill_min_tokens = layer.kernels().gemm_min_tokens;
+  return tiling;
+}
+
+Plan::Plan(const Layer& layer, const Tiling& tiling, const Routing& routing, int64_t first_token,
+           int tokens) {
+  sort_by_expert(*this, layer, tiling, routing, first_token, tokens);
+  const int nodes = layer.gate_up.slices().size();
+  for (int node = 0; node < nodes; ++node) {
+    const int threads = nodes == 1 ? layer.pool->threads() : layer.pool->threads_on(node);
+    gate_up_tasks.push_back(
+        cut_gate_up(*this, layer, tiling, layer.gate_up.slices()[node], threads));
+    down_tasks.push_back(
+        cut_down(*this, layer, tiling, layer.down.slices()[node], threads, tokens));
+  }
+}
+
+}  // namespace moekit::cpu_moe
