@@ -2,5 +2,7 @@
 
 from moekit.kernels.gpu_moe._dispatch import dispatch
 from moekit.kernels.gpu_moe._experts import moe_experts
+from moekit.kernels.gpu_moe._module import MoE
+from moekit.kernels.gpu_moe._router import Router
 
-__all__ = ["dispatch", "moe_experts"]
+__all__ = ["MoE", "Router", "dispatch", "moe_experts"]

@@ -45,7 +45,11 @@ def _load() -> ctypes.CDLL | None:
 
 def call(name: str, device: int, *arguments: int | None) -> None:
     stream = torch._C._cuda_getCurrentRawStream(device)
-    if error := getattr(_load(), f"moekit_{name}")(device, stream, *arguments):
+    _check(name, getattr(_load(), f"moekit_{name}")(device, stream, *arguments))
+
+
+def _check(name: str, error: bytes | None) -> None:
+    if error:
         raise RuntimeError(f"moekit's CUDA {name} failed: {error.decode()}")
 
 

@@ -13,9 +13,7 @@ _GPT_OSS_LIMIT = 7.0
 _GPT_OSS_ALPHA = 1.702
 
 
-def activate(pre: Tensor, activation: str) -> Tensor:
-    """Maps [...,2I], gate first, to [...,I]."""
-    gate, up = pre.chunk(2, dim=-1)
+def activate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     if activation == "silu":
         return F.silu(gate) * up
     if activation == "gpt_oss":
@@ -24,9 +22,8 @@ def activate(pre: Tensor, activation: str) -> Tensor:
     return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
 
 
-def _slopes(pre: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+def _slopes(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """Returns the derivatives of `activate` by the gate and by the up projection."""
-    gate, up = pre.chunk(2, dim=-1)
     if activation == "silu":
         return torch.ops.aten.silu_backward(up, gate), F.silu(gate)
     if activation == "gpt_oss":
@@ -52,7 +49,8 @@ def up(
     pre = x.new_zeros(routing.slots if keep else 0, width)
     for expert, rows in _groups(routing):
         product = F.linear(x[tokens[rows]], gate_up[expert], None if bias is None else bias[expert])
-        hidden[rows] = activate(product.float(), activation)
+        gate, up = product.float().chunk(2, dim=-1)
+        hidden[rows] = activate(gate, up, activation)
         if keep:
             pre[rows] = product
     return hidden, pre
@@ -74,13 +72,13 @@ def activation_grad(
     d_pre, weighted = torch.empty_like(pre), pre.new_empty(routing.slots, down.shape[2])
     d_weights = weights.new_zeros(routing.slots, dtype=torch.float32)
     for expert, rows in _groups(routing):
-        slots, saved = routing.order[rows], pre[rows].float()
+        slots, (gate, up) = routing.order[rows], pre[rows].float().chunk(2, dim=-1)
         scale = weights.flatten()[slots, None].float()
         d_hidden = (dy[routing.tokens[rows]] @ down[expert]).float()
-        hidden = activate(saved, activation)
+        hidden = activate(gate, up, activation)
         d_weights[slots] = (d_hidden * hidden).sum(-1)
         weighted[rows] = scale * hidden
-        d_pre[rows] = torch.cat([scale * d_hidden * s for s in _slopes(saved, activation)], dim=-1)
+        d_pre[rows] = torch.cat([scale * d_hidden * s for s in _slopes(gate, up, activation)], dim=-1)
     return d_pre, weighted, d_weights.view(weights.shape).to(weights.dtype)
 
 

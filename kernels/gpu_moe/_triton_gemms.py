@@ -1,0 +1,98 @@
+"""Launches the Triton kernels. `_passes.Gemms` describes each function."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from moekit.kernels.gpu_moe import _triton_kernels as kernels
+from moekit.kernels.gpu_moe._library import ACTIVATIONS
+from moekit.kernels.gpu_moe._routing import Routing
+from moekit.kernels.gpu_moe._triton_tiles import Tiles, choose
+
+
+def _tiles(kernel: str, like: Tensor, routing: Routing) -> Tiles:
+    if like.is_cpu and not triton.knobs.runtime.interpret:
+        raise ValueError("the triton back end needs CUDA tensors, or TRITON_INTERPRET=1")
+    return choose(kernel, like, routing.slots / routing.num_experts)
+
+
+def _launch(kernel: Any, programs: int, tiles: Tiles, *arguments: Any) -> None:
+    with torch.cuda.device(arguments[0].get_device()):
+        kernel[(programs,)](*arguments, **tiles._asdict())
+
+
+def _launch_rows(kernel: Any, routing: Routing, width: int, tiles: Tiles, *arguments: Any) -> None:
+    """Each expert may end in a tile that is not full."""
+    m_tiles = routing.slots // tiles.BM + min(routing.num_experts, routing.slots)
+    bins = triton.next_power_of_2(routing.num_experts)
+    _launch(kernel, m_tiles * triton.cdiv(width, tiles.BN), tiles, *arguments, bins)
+
+
+def _addressable(weights: Tensor) -> Tensor:
+    """The kernels address one expert's matrix in int32."""
+    _, rows, columns = weights.shape
+    if rows * weights.stride(1) + columns * weights.stride(2) < 2**31:
+        return weights
+    if rows * (columns + 1) >= 2**31:
+        raise ValueError("the triton back end needs fewer than 2**31 weights in an expert's matrix")
+    return weights.contiguous()
+
+
+def up(
+    x: Tensor, gate_up: Tensor, bias: Tensor | None, routing: Routing, activation: str, keep: bool
+) -> tuple[Tensor, Tensor]:
+    gate_up, width = _addressable(gate_up), gate_up.shape[1] // 2
+    hidden = x.new_empty(routing.slots, width)
+    pre = x.new_empty(routing.slots if keep else 0, 2 * width)
+    _launch_rows(
+        *(kernels.up_kernel, routing, width, _tiles("up", x, routing)),
+        *(x.contiguous(), gate_up, None if bias is None else bias.contiguous()),
+        *(routing.tokens, routing.offsets, hidden, pre if keep else None),
+        *(routing.num_experts, *gate_up.stride(), x.shape[1], width, ACTIVATIONS[activation]),
+    )
+    return hidden, pre
+
+
+def project(
+    inputs: Tensor, weights: Tensor, bias: Tensor | None, routing: Routing, transpose: bool
+) -> Tensor:
+    weights = _addressable(weights if transpose else weights.mT)
+    _, width, depth = weights.shape
+    result = inputs.new_empty(routing.slots, width)
+    _launch_rows(
+        *(kernels.project_kernel, routing, width, _tiles("project", inputs, routing)),
+        *(inputs, weights, None if bias is None else bias.contiguous(), routing.offsets, result),
+        *(routing.num_experts, *weights.stride(), depth, width),
+    )
+    return result
+
+
+def activation_grad(
+    dy: Tensor, down: Tensor, pre: Tensor, weights: Tensor, routing: Routing, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    down, tiles = _addressable(down), _tiles("activation_grad", dy, routing)
+    _, hidden_size, width = down.shape
+    d_pre, weighted = torch.empty_like(pre), pre.new_empty(routing.slots, width)
+    partial_dots = pre.new_zeros(*weights.shape, triton.cdiv(width, tiles.BN), dtype=torch.float32)
+    _launch_rows(
+        *(kernels.activation_grad_kernel, routing, width, tiles),
+        *(dy, down, pre, weights.contiguous(), routing.order, routing.tokens, routing.offsets),
+        *(d_pre, weighted, partial_dots),
+        *(routing.num_experts, *down.stride(), hidden_size, width, ACTIVATIONS[activation]),
+    )
+    return d_pre, weighted, partial_dots.sum(-1).to(weights.dtype)
+
+
+def weight_grad(by_token: Tensor, by_row: Tensor, routing: Routing, transpose: bool) -> Tensor:
+    height, width = sizes = by_token.shape[1], by_row.shape[1]
+    tiles = _tiles("weight_grad", by_row, routing)
+    result = by_row.new_empty(routing.num_experts, *(sizes[::-1] if transpose else sizes))
+    _launch(
+        kernels.weight_grad_kernel,
+        routing.num_experts * triton.cdiv(height, tiles.BM) * triton.cdiv(width, tiles.BN),
+        *(tiles, by_token.contiguous(), by_row, routing.tokens, routing.offsets, result),
+        *(height, width, transpose),
+    )
+    return result

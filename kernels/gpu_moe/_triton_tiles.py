@@ -1,0 +1,49 @@
+"""The Triton kernels' tile sizes. They come from a table, so a first call never searches."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Tiles(NamedTuple):
+    BM: int
+    BN: int
+    BK: int
+    num_warps: int
+    num_stages: int
+
+
+_HOPPER = {
+    "up": Tiles(128, 128, 64, 8, 4),
+    "project": Tiles(128, 256, 64, 8, 4),
+    "activation_grad": Tiles(128, 64, 64, 8, 4),
+    "weight_grad": Tiles(128, 128, 64, 8, 3),
+}
+# These fit in the 99 KB of shared memory that every GPU since Ampere has.
+_OTHER = {
+    "up": Tiles(128, 64, 32, 4, 4),
+    "project": Tiles(128, 128, 32, 4, 4),
+    "activation_grad": Tiles(64, 64, 64, 4, 3),
+    "weight_grad": Tiles(128, 128, 32, 4, 3),
+}
+# With a few rows an expert, only the rate at which weights stream in matters.
+_FEW_ROWS = Tiles(16, 64, 128, 4, 3)
+_FLOAT32 = Tiles(64, 64, 16, 4, 3)
+# The interpreter pays for each operation, however small.
+_INTERPRETER = Tiles(32, 64, 64, 4, 1)
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] == 9
+
+
+def choose(kernel: str, like: torch.Tensor, rows_per_expert: float) -> Tiles:
+    if not like.is_cuda:
+        return _INTERPRETER
+    if like.dtype == torch.float32:
+        return _FLOAT32
+    if rows_per_expert <= _FEW_ROWS.BM and kernel != "weight_grad":
+        return _FEW_ROWS
+    return (_HOPPER if _is_hopper(like.device) else _OTHER)[kernel]
