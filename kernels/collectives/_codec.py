@@ -1,6 +1,6 @@
 """The four fused passes, on the CPU or the GPU.
 
-Packets are uint8 `[rows, packet_bytes(width)]`. Every tensor is contiguous. Row r stands for dense
+Packets are uint8 `[rows, packet_bytes(width)]`. All else is contiguous. Row r stands for dense
 values `r * width` up to `(r + 1) * width`; the dense tensor may end early, and the rest are zeros.
 """
 
@@ -40,6 +40,13 @@ class Job(NamedTuple):
     op: str = "sum"
     factor: float = 1.0
     target: Tensor | None = None
+
+    @property
+    def pitch(self) -> int:
+        """A job that has both sources and a target writes only one row."""
+        packets = self.target if self.source is None else self.source
+        assert packets is not None
+        return packets.stride(0)
 
 
 def quantize(
@@ -124,8 +131,6 @@ def _address(tensor: Tensor | None) -> int:
 
 def _run_on_cpu(job: Job) -> None:
     writes_dense = job.target is None
-    packets = job.source if writes_dense else job.target
-    assert packets is not None
     # torch's setting, because torchrun lowers it when ranks share a machine.
     values = job.rows * job.width * max(job.sources, 1)
     threads = min(torch.get_num_threads(), values // _VALUES_PER_THREAD)
@@ -143,7 +148,7 @@ def _run_on_cpu(job: Job) -> None:
         job.rows,
         job.width,
         job.dense.numel(),
-        packets.shape[-1],
+        job.pitch,
         0 if writes_dense else job.dense.data_ptr(),
         _address(job.residual),
         _address(job.source),

@@ -12,8 +12,8 @@ from moekit.kernels.collectives._formats import (
     FORMATS,
     Format,
     check_choice,
-    new_packets,
 )
+from moekit.kernels.collectives._handshake import Channel
 from moekit.kernels.collectives._link import Link
 
 
@@ -59,9 +59,8 @@ def all_reduce(
     """`residual`, flat and float32, is added to `x` and then holds what this rank's sends lost."""
     with _handshake.shared_refusal(link, x, enabled=check):
         _check_arguments(link, x, format, op, out, algorithm)
-    if check:
-        call = f"compressed_all_reduce({_handshake.describe(x)}, {format}, {op}, {algorithm})"
-        _handshake.agree(link, call, x)
+    call = f"compressed_all_reduce({_handshake.describe(x)}, {format}, {op}, {algorithm})"
+    channel = Channel(link, call if check else None, x)
 
     dtype = x.dtype if x.dtype in DENSE_TYPES else torch.float32
     source = x.detach().to(dtype).resolve_neg().contiguous().view(-1)
@@ -74,7 +73,7 @@ def all_reduce(
     factor = 1 / link.size if op == "mean" else 1.0
     _plan.overlap(
         steps(
-            link,
+            channel,
             FORMATS[format],
             plan.width,
             source[chunk],
@@ -120,7 +119,7 @@ def _can_write(out: Tensor, source: Tensor) -> bool:
 
 
 def _gather(
-    link: Link,
+    channel: Channel,
     format: Format,
     width: int,
     x: Tensor,
@@ -129,16 +128,16 @@ def _gather(
     factor: float,
 ) -> Iterator[None]:
     """Every rank sends all its values to every other, and sums them itself."""
-    packets = new_packets(link.size, width, x.device)
-    _codec.quantize(format, x, packets[link.rank : link.rank + 1], width, residual=residual)
-    wait = link.all_gather(packets)
+    packets = channel.inbox(width)
+    _codec.quantize(format, x, packets[channel.rank : channel.rank + 1], width, residual=residual)
+    wait = channel.all_gather(packets)
     yield
     wait()
     _codec.reduce(format, packets, out, width, factor=factor)
 
 
 def _slices(
-    link: Link,
+    channel: Channel,
     format: Format,
     width: int,
     x: Tensor,
@@ -147,22 +146,22 @@ def _slices(
     factor: float,
 ) -> Iterator[None]:
     """Rank r sums slice r, its own share unquantised, and sends everyone the quantised sum."""
-    packets, received = (new_packets(link.size, width, x.device) for _ in range(2))
-    _codec.quantize(format, x, packets, width, residual=residual, skip=link.rank)
-    wait = link.all_to_all(packets, received, own=False)
+    packets, received = channel.outbox(width), channel.inbox(width)
+    _codec.quantize(format, x, packets, width, residual=residual, skip=channel.rank)
+    wait = channel.all_to_all(packets, received, own=False)
     yield
     wait()
-    own = slice(link.rank * width, (link.rank + 1) * width)
+    own = slice(channel.rank * width, (channel.rank + 1) * width)
     _codec.reduce_and_quantize(
         format,
         x[own],
         received,
-        packets[link.rank],
+        packets[channel.rank],
         width,
-        skip=link.rank,
+        skip=channel.rank,
         residual=None if residual is None else residual[own],
     )
-    wait = link.all_gather(packets)
+    wait = channel.all_gather(packets)
     yield
     wait()
     _codec.dequantize(format, packets, out, width, factor=factor)

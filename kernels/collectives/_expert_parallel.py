@@ -113,10 +113,16 @@ class ExpertParallelMoE(nn.Module):
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, local_range={self.local_range}"
 
-    # The rows that arrive are counted on the host, so there is no graph to trace.
-    @torch.compiler.disable
     def forward(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
         """`x` is [..., H], ids and weights are [..., K]. The ranks may differ in tokens only."""
+        run = self._forward
+        # Arriving rows are counted on the host, so there is no graph to trace. As a decorator,
+        # this would make everyone import the compiler.
+        if torch.compiler.is_compiling():
+            run = torch.compiler.disable(run)
+        return run(x, expert_ids, routing_weights)
+
+    def _forward(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Tensor:
         with _handshake.shared_refusal(self._link, x):
             self._check(x, expert_ids, routing_weights)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._inference_only):

@@ -1,82 +1,179 @@
-"""Makes sure that all ranks make the same call, before any sends data.
+"""Makes sure that all ranks make the same call, before any can receive more than it expects.
 
-Given messages of unequal sizes, gloo aborts the process and NCCL hangs or corrupts memory. So every
-call opens with a message of one fixed size, after which all ranks know whether to go on.
+Given a message that is too long, gloo aborts the process, and NCCL hangs or corrupts memory. So the
+first message of every call starts with a header, and always has a place to land.
 """
 
 import contextlib
+import functools
 import hashlib
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from moekit.kernels.collectives._link import Link
+from moekit.kernels.collectives import _plan
+from moekit.kernels.collectives._formats import new_packets, packet_bytes
+from moekit.kernels.collectives._link import Link, Wait
 
+# Change it with the packets' layout or the plan.
 _VERSION = 1
-# The call's digest, whether the rank refused it, two numbers, and the call or refusal in words.
-_MESSAGE = struct.Struct("<8s?qq231s")
+_HEADER = struct.Struct("<8s?qq231s")
 _MAX_LISTED = 4
 
 
-class Greeting(NamedTuple):
+class Header(NamedTuple):
+    digest: bytes
+    refused: bool
     number: int
     flags: int
+    words: bytes  # The start of the call, or of the reason for refusing it.
+
+    @property
+    def text(self) -> str:
+        return self.words.rstrip(b"\0").decode(errors="ignore")
 
 
-def describe(tensor: torch.Tensor, shape: Sequence[object] | None = None) -> str:
+def describe(tensor: Tensor, shape: Sequence[object] | None = None) -> str:
     sizes = ", ".join(map(str, tensor.shape if shape is None else shape))
     return f"{str(tensor.dtype).removeprefix('torch.')}[{sizes}] on {tensor.device.type}"
 
 
 def agree(
     link: Link, call: str, beside: object, numbers: Sequence[int] | None = None, flags: int = 0
-) -> list[Greeting]:
+) -> list[Header]:
     """Raises ValueError on every rank unless all pass the same `call`.
 
     Also sends `numbers[r]` and `flags` to each rank r, and returns what each rank sent here.
     """
-    messages = _exchange(link, call, beside, False, numbers, flags)
-    for rank, (_, refused, _, _, text) in enumerate(messages):
-        if refused:
-            raise ValueError(f"rank {rank} refused its arguments: {_decode(text)}")
-    if any(digest != messages[0][0] for digest, *_ in messages):
-        first_rank: dict[bytes, int] = {}
-        for rank, (digest, *_) in enumerate(messages):
-            first_rank.setdefault(digest, rank)
-        ranks = list(first_rank.values())[:_MAX_LISTED]
-        calls = "; ".join(f"rank {rank} called {_decode(messages[rank][4])}" for rank in ranks)
-        raise ValueError(f"the ranks disagree: {calls}")
-    return [Greeting(number, flags) for _, _, number, flags, _ in messages]
+    outgoing = [_pack(call, False, number, flags) for number in numbers or [0] * link.size]
+    return _judge(_exchange(link, outgoing, beside))
 
 
 @contextlib.contextmanager
 def shared_refusal(link: Link, beside: object, *, enabled: bool = True) -> Iterator[None]:
-    """Surrounds a rank's own checks. If one fails, the others hear of it in their `agree`."""
+    """Surrounds a rank's own checks. If one fails, the others' handshakes fail too."""
     try:
         yield
     except (TypeError, ValueError) as error:
         if enabled:
-            _exchange(link, str(error), beside, True, None, 0)
+            _exchange(link, [_pack(str(error), True)] * link.size, beside)
         raise
 
 
-def _exchange(
-    link: Link, text: str, beside: object, refused: bool, numbers: Sequence[int] | None, flags: int
-) -> list[tuple[bytes, bool, int, int, bytes]]:
+class Channel:
+    """The exchanges of one all-reduce, which the ranks agree on unless `call` is None.
+
+    Over gloo's sends, a message may be shorter than its buffer. There the header travels in front
+    of the first packet, which saves a round trip.
+    """
+
+    def __init__(self, link: Link, call: str | None, x: Tensor) -> None:
+        self.rank, self.size = link.rank, link.size
+        self._link, self._device = link, x.device
+        self._unsent: bytes | None = None
+        self._verdict: Wait | None = None
+        if call is not None and link.is_direct(x) and x.numel():
+            self._unsent = _pack(call, False)
+        elif call is not None:
+            agree(link, call, x)
+
+    def inbox(self, width: int) -> Tensor:
+        """A packet for each rank, for the next exchange to receive into."""
+        if self._unsent is None:
+            return new_packets(self.size, width, self._device)
+        return _landing(self._link)[:, _HEADER.size : _HEADER.size + packet_bytes(width)]
+
+    def outbox(self, width: int) -> Tensor:
+        """A packet for each rank, for the next `all_to_all` to send."""
+        room = 0 if self._unsent is None else _HEADER.size
+        shape = self.size, room + packet_bytes(width)
+        return torch.empty(shape, dtype=torch.uint8, device=self._device)[:, room:]
+
+    def all_to_all(self, outbox: Tensor, inbox: Tensor, *, own: bool) -> Wait:
+        if self._unsent is None:
+            self._settle()
+            return self._link.all_to_all(outbox, inbox, own=own)
+        return self._open(self._with_header(outbox).unbind(), own)
+
+    def all_gather(self, rows: Tensor) -> Wait:
+        if self._unsent is None:
+            self._settle()
+            return self._link.all_gather(rows)
+        return self._open(self._with_header(rows[self.rank : self.rank + 1]).unbind() * self.size)
+
+    def _with_header(self, packets: Tensor) -> Tensor:
+        assert self._unsent is not None
+        shape = packets.shape[0], _HEADER.size + packets.shape[1]
+        framed = packets.as_strided(shape, packets.stride(), packets.storage_offset() - _HEADER.size)
+        framed.numpy()[:, : _HEADER.size] = np.frombuffer(self._unsent, np.uint8)
+        return framed
+
+    def _open(self, messages: Sequence[Tensor], own: bool = False) -> Wait:
+        link, header = self._link, self._unsent
+        assert header is not None
+        landing = _landing(link)
+        wait = link.exchange(messages, landing.unbind())
+        if own:
+            landing[link.rank, : len(messages[link.rank])] = messages[link.rank]
+
+        def verdict() -> None:
+            wait()
+            _judge(_unpack(link, landing, header))
+
+        self._unsent, self._verdict = None, verdict
+        return self._settle
+
+    def _settle(self) -> None:
+        verdict, self._verdict = self._verdict, None
+        if verdict:
+            verdict()
+
+
+def _landing(link: Link) -> Tensor:
+    """A row for each rank, which holds the longest first message that any call can send."""
+    capacity = _HEADER.size + packet_bytes(_plan.widest(link.size, "cpu"))
+    return _buffer(link.identity, link.size, capacity)
+
+
+@functools.lru_cache(maxsize=16)
+def _buffer(owner: object, rows: int, capacity: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(rows, capacity, dtype=torch.uint8, device="cpu")
+
+
+def _pack(text: str, refused: bool, number: int = 0, flags: int = 0) -> bytes:
     words = text.encode()
     digest = hashlib.blake2b(words, digest_size=8, salt=bytes([_VERSION])).digest()
-    outgoing = bytearray().join(
-        _MESSAGE.pack(digest, refused, number, flags, words)
-        for number in numbers or [0] * link.size
-    )
-    send = torch.frombuffer(outgoing, dtype=torch.uint8).view(link.size, -1)
+    return _HEADER.pack(digest, refused, number, flags, words)
+
+
+def _unpack(link: Link, rows: Tensor, own: bytes) -> list[Header]:
+    return [
+        Header._make(_HEADER.unpack_from(own if rank == link.rank else row.data))
+        for rank, row in enumerate(rows.cpu().numpy())
+    ]
+
+
+def _exchange(link: Link, outgoing: list[bytes], beside: object) -> list[Header]:
+    send = torch.frombuffer(bytearray().join(outgoing), dtype=torch.uint8).view(link.size, -1)
     send = send.to(link.control_device(beside))
-    receive = torch.empty_like(send)
-    link.all_to_all(send, receive)()
-    return list(_MESSAGE.iter_unpack(receive.cpu().numpy().data))
+    receive = _landing(link) if link.is_direct(send) else torch.empty_like(send)
+    link.all_to_all(send, receive, own=False)()
+    return _unpack(link, receive, outgoing[link.rank])
 
 
-def _decode(text: bytes) -> str:
-    return text.rstrip(b"\0").decode(errors="ignore")
+def _judge(headers: list[Header]) -> list[Header]:
+    first_to_call: dict[bytes, int] = {}
+    for rank, header in enumerate(headers):
+        if header.refused:
+            raise ValueError(f"rank {rank} refused its arguments: {header.text}")
+        first_to_call.setdefault(header.digest, rank)
+    if len(first_to_call) > 1:
+        ranks = list(first_to_call.values())[:_MAX_LISTED]
+        calls = "; ".join(f"rank {rank} called {headers[rank].text}" for rank in ranks)
+        raise ValueError(f"the ranks disagree: {calls}")
+    return headers

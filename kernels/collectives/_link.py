@@ -52,6 +52,7 @@ class Link:
         self.size: int = self.group.size()
         self._backends = _backends(dist.get_backend_config(self.group))
         self._tag = tag
+        self.identity = self.group.group_name, tag
         # torch counts in milliseconds, and takes 0 for no limit.
         self._timeout = None if timeout is None else datetime.timedelta(seconds=max(timeout, 1e-3))
 
@@ -72,33 +73,35 @@ class Link:
 
     def all_to_all(self, send: Tensor, receive: Tensor, *, own: bool = True) -> Wait:
         """Sends row r to rank r. Without `own`, this rank's row of `receive` is undefined."""
-        if not self._is_direct(send):
+        if not self.is_direct(send):
             return self._collective_all_to_all(send, receive, [], [])
-        return self._exchange(send.unbind(), receive.unbind(), own=own)
+        return self.exchange(send.unbind(), receive.unbind(), own=own)
 
     def uneven_all_to_all(
         self, send: Tensor, receive: Tensor, send_rows: list[int], receive_rows: list[int]
     ) -> Wait:
-        if not self._is_direct(send):
+        if not self.is_direct(send):
             return self._collective_all_to_all(send, receive, send_rows, receive_rows)
-        return self._exchange(send.split(send_rows), receive.split(receive_rows), own=True)
+        return self.exchange(send.split(send_rows), receive.split(receive_rows), own=True)
 
     def all_gather(self, rows: Tensor) -> Wait:
         """Fills row r with rank r's."""
-        if not self._is_direct(rows):
+        if not self.is_direct(rows):
             work = _all_gather(rows.view(-1), rows[self.rank], self.group, async_op=True)
             return self._waiter(work, rows)
         receives = rows.unbind()
-        return self._exchange([receives[self.rank]] * self.size, receives, own=False)
+        return self.exchange([receives[self.rank]] * self.size, receives)
 
-    def _is_direct(self, tensor: Tensor) -> bool:
+    def is_direct(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and self._backends["cpu"] == "gloo"
 
-    def _exchange(self, sends: Sequence[Tensor], receives: Sequence[Tensor], *, own: bool) -> Wait:
-        # Each rank starts with its neighbour, so that no one rank is everybody's first.
+    def exchange(self, sends: Sequence[Tensor], receives: Sequence[Tensor], *, own: bool = False) -> Wait:
+        """The direct all-to-all. Except for this rank's own, a receive may be longer than its send."""
+        # Each rank starts with its neighbour, so that no one rank is everybody's first. Sends come
+        # first: gloo's I/O thread spins if data arrives while this one is writing.
         steps = range(1, self.size)
-        posts = [(self.group.recv, receives, (self.rank - step) % self.size) for step in steps]
-        posts += [(self.group.send, sends, (self.rank + step) % self.size) for step in steps]
+        posts = [(self.group.send, sends, (self.rank + step) % self.size) for step in steps]
+        posts += [(self.group.recv, receives, (self.rank - step) % self.size) for step in steps]
         pending = []
         for post, tensors, peer in posts:
             if tensors[peer].numel():

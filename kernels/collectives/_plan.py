@@ -16,9 +16,9 @@ class _Sizes(NamedTuple):
     round_bytes: int  # What the link could carry in the time that one more round takes.
 
 
-# A CPU's chunks stay in its cache. A GPU's must take longer than launching their kernels does.
+# A chunk must take longer than starting it does: waking gloo's threads, or launching GPU kernels.
 _SIZES = {
-    "cpu": _Sizes(message=1 << 19, chunk=1 << 23, round_bytes=1 << 16),
+    "cpu": _Sizes(message=1 << 21, chunk=1 << 23, round_bytes=1 << 16),
     "cuda": _Sizes(message=1 << 25, chunk=1 << 26, round_bytes=1 << 21),
 }
 
@@ -35,6 +35,12 @@ class Plan(NamedTuple):
         return [slice(start, start + self.step) for start in range(0, self.count, self.step)]
 
 
+def widest(ranks: int, device_type: str) -> int:
+    """The most values that a packet ever holds."""
+    sizes = _SIZES[device_type]
+    return round_up(min(sizes.message, ceil_div(sizes.chunk, ranks)), BLOCK)
+
+
 def plan(
     count: int, ranks: int, device_type: str, algorithm: str, result_bytes_per_value: float
 ) -> Plan:
@@ -45,8 +51,7 @@ def plan(
         slices = (ranks - 1) / ranks * count * (PACKED_BYTES_PER_VALUE + result_bytes_per_value)
         algorithm = "gather" if gather <= slices + sizes.round_bytes else "slices"
     rows = 1 if algorithm == "gather" else ranks
-    widest = min(sizes.message, ceil_div(sizes.chunk, ranks))
-    chunks = max(ceil_div(count, rows * widest), 1)
+    chunks = max(ceil_div(count, rows * widest(ranks, device_type)), 1)
     width = max(round_up(ceil_div(count, rows * chunks), BLOCK), BLOCK)
     return Plan(algorithm, width, rows * width, count)
 

@@ -15,9 +15,9 @@ from moekit.kernels.collectives._formats import (
     SCALE_BYTES,
     Format,
     check_choice,
-    new_packets,
     round_up,
 )
+from moekit.kernels.collectives._handshake import Channel
 from moekit.kernels.collectives._link import Link
 
 
@@ -58,9 +58,9 @@ def quant_all_reduce(
         check_choice("algorithm", algorithm, _plan.ALGORITHMS)
         if x.is_cpu:
             _codec.cpu_kernel()
-    if check:
-        options = f"groups of {format.group}, {op}, {out_dtype}, {algorithm}"
-        _handshake.agree(link, f"quant_all_reduce({_handshake.describe(x)}, {options})", x)
+    options = f"groups of {format.group}, {op}, {out_dtype}, {algorithm}"
+    call = f"quant_all_reduce({_handshake.describe(x)}, {options})"
+    channel = Channel(link, call if check else None, x)
 
     count = x.numel()
     plan = _plan.plan(count, link.size, x.device.type, algorithm, out_dtype.itemsize)
@@ -72,7 +72,7 @@ def quant_all_reduce(
     per_byte = BLOCK // SCALE_BYTES
     _plan.overlap(
         steps(
-            link,
+            channel,
             format,
             plan.width,
             codes[chunk],
@@ -137,28 +137,28 @@ def _fill(rows: Tensor, values: Tensor) -> None:
 
 
 def _gather(
-    link: Link, format: Format, width: int, codes: Tensor, scales: Tensor, out: Tensor, op: str
+    channel: Channel, format: Format, width: int, codes: Tensor, scales: Tensor, out: Tensor, op: str
 ) -> Iterator[None]:
-    packets = new_packets(link.size, width, out.device)
-    _pack(codes, scales, packets[link.rank : link.rank + 1], width)
-    wait = link.all_gather(packets)
+    packets = channel.inbox(width)
+    _pack(codes, scales, packets[channel.rank : channel.rank + 1], width)
+    wait = channel.all_gather(packets)
     yield
     wait()
     _codec.reduce(format, packets, out, width, op=op)
 
 
 def _slices(
-    link: Link, format: Format, width: int, codes: Tensor, scales: Tensor, out: Tensor, op: str
+    channel: Channel, format: Format, width: int, codes: Tensor, scales: Tensor, out: Tensor, op: str
 ) -> Iterator[None]:
     """The reduced slices travel in the output's type: quantising them would round twice."""
-    packets, received = (new_packets(link.size, width, out.device) for _ in range(2))
+    packets, received = channel.outbox(width), channel.inbox(width)
     _pack(codes, scales, packets, width)
-    wait = link.all_to_all(packets, received)
+    wait = channel.all_to_all(packets, received, own=True)
     yield
     wait()
-    rows = out.view(link.size, width)
-    _codec.reduce(format, received, rows[link.rank], width, op=op)
-    wait = link.all_gather(rows)
+    rows = out.view(channel.size, width)
+    _codec.reduce(format, received, rows[channel.rank], width, op=op)
+    wait = channel.all_gather(rows)
     yield
     wait()
 

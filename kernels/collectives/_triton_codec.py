@@ -234,8 +234,6 @@ def _tile(job: "Job") -> Tile:
 
 
 def _arguments(job: "Job", tile: Tile, native: bool) -> dict[str, Any]:
-    packets = job.source if job.target is None else job.target
-    assert packets is not None
     groups_per_row = ceil_div(job.width, BLOCK) * (BLOCK // job.format.group)
     count = job.dense.numel()
     unpadded = job.rows == 1 or job.width % BLOCK == 0
@@ -249,7 +247,7 @@ def _arguments(job: "Job", tile: Tile, native: bool) -> dict[str, Any]:
         "whole_tiles": count // tile.values if unpadded else 0,
         "width": job.width,
         "count": count,
-        "pitch": packets.shape[-1],
+        "pitch": job.pitch,
         "skip": job.skip,
         "factor": job.factor,
         "CODE": CODES.index(job.format.code),

@@ -1,0 +1,57 @@
+"""The DDP hook."""
+
+import functools
+from unittest import mock
+
+import pytest
+
+from moekit.bench.collectives.training import fit
+from moekit.kernels import compression_hook
+from moekit.kernels.collectives import _plan
+from tests.collectives import known_gradient
+from tests.collectives.rank_work import exact_sum, relative_error
+
+
+def test_training_converges_as_it_does_uncompressed(ranks):
+    exact = ranks.run(fit, None, "cpu", 100, size=2)[0].losses
+    assert exact[-1] < exact[0] / 20
+    for format in ("int8", "mxfp8"):
+        first, second = ranks.run(fit, {"format": format}, "cpu", 100, size=2)
+        assert first.checksum == second.checksum
+        assert first.losses != exact and first.losses == pytest.approx(exact, rel=0.02)
+
+
+def _gradients(group, algorithm, *arguments):
+    def forced(plan, count, size, device_type, _, result_bytes):
+        return plan(count, size, device_type, algorithm, result_bytes)
+
+    with mock.patch.object(_plan, "plan", functools.partial(forced, _plan.plan)):
+        return known_gradient.gradients(group, *arguments)
+
+
+@pytest.mark.parametrize("algorithm", ["gather", "slices"])
+def test_error_feedback_keeps_errors_from_adding_up(ranks, algorithm):
+    steps, mean = 16, (exact_sum(3, sum(known_gradient.SIZES)) / 3).numpy()
+
+    def drift(feedback):
+        hook = {"format": "fp8", "error_feedback": feedback}
+        history = ranks.run(_gradients, algorithm, hook, steps, size=3)[0]
+        one_step = relative_error(history[0], mean)
+        assert 0.02 < one_step < 0.045
+        return steps * relative_error(history.double().mean(0), mean) / one_step
+
+    assert drift(feedback=False) > 0.6 * steps
+    # Only the last step's error remains. Losing residuals when DDP regroups would give sqrt(2).
+    assert drift(feedback=True) < 1.2
+
+
+def test_an_overflow_is_seen_by_all_and_then_forgotten(ranks):
+    mean = (exact_sum(2, sum(known_gradient.SIZES)) / 2).numpy()
+    for history in ranks.run(known_gradient.gradients, {}, 4, overflow_at=2, size=2):
+        assert history[2].isnan().all()
+        assert relative_error(history[3], mean) < 0.012
+
+
+def test_an_unknown_format_is_refused_at_once():
+    with pytest.raises(ValueError, match="format must be one of"):
+        compression_hook("int2")
