@@ -91,7 +91,9 @@ def table(records: Sequence[Record]) -> str:
             display.duration(record["median_us"] / 1e6),
             f"{record['bytes'] / _seconds(record) / 1e9:.1f}",
             display.percent(record["share_of_copy"]),
-            f"{record['operations'] / _seconds(record) / 1e12:.3g}" if record["operations"] else "-",
+            f"{record['operations'] / _seconds(record) / 1e12:.3g}"
+            if record["operations"]
+            else "-",
             display.percent(record.get("share_of_peak")),
             f"{record['error']:.1e}" if record["error"] else "exact",
         ]

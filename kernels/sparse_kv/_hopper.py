@@ -148,7 +148,7 @@ def attend(q: Tensor, selection: Selection, scale: float, plan: Plan | None = No
         selection.native(),
         *(q.data_ptr(), selection.kv_cache.data_ptr(), selection.rope_cache.data_ptr()),
         out.data_ptr(),
-        *([part.data_ptr() for part in parts] or [None, None]),
+        *([part.data_ptr() for part in parts] or [0, 0]),
         *(selection.kv_cache.stride(0), selection.rope_cache.stride(0)),
         *(group, segment_rows, math.ceil(tiles / splits) * tile_segments, splits, cluster),
         q.dtype == torch.bfloat16,

@@ -4,7 +4,7 @@ A first kernel lists each query's cache rows. The second follows that list throu
 tile of heads and a split of the list at a time.
 """
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import functools
 import math

@@ -1,6 +1,6 @@
 """choose_blocks in one launch. In torch it is a dozen, which outlast the attention that follows."""
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl

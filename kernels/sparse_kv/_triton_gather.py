@@ -1,6 +1,6 @@
 """select_kv on a GPU: one launch that reads each row once and writes it to both results."""
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """Merges attention results that were each computed over a part of the rows."""
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl

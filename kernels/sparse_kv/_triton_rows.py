@@ -3,7 +3,7 @@
 Every index that comes from a tensor is checked before it is used in an address.
 """
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl

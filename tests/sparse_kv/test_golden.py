@@ -168,7 +168,9 @@ def test_bad_parameters(change, message):
 @pytest.fixture
 def device_folder(tmp_path):
     for name in golden.cases.OUTPUTS:
-        shutil.copyfile(load("sparse_kv", "two_heads").folder / f"{name}.bin", tmp_path / f"{name}.bin")
+        shutil.copyfile(
+            load("sparse_kv", "two_heads").folder / f"{name}.bin", tmp_path / f"{name}.bin"
+        )
     return tmp_path
 
 

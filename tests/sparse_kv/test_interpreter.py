@@ -43,7 +43,10 @@ class TestAttention(suites.AttentionSuite):
     def adapt_to_case(self, case, problem):
         # The interpreter cannot multiply bf16.
         if problem.kv_cache.dtype == torch.bfloat16:
-            problem.kv_cache, problem.rope_cache = problem.kv_cache.half(), problem.rope_cache.half()
+            problem.kv_cache, problem.rope_cache = (
+                problem.kv_cache.half(),
+                problem.rope_cache.half(),
+            )
 
 
 class TestChoose(suites.ChooseSuite):

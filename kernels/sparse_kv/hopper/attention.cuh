@@ -19,7 +19,9 @@ constexpr float kExponentSlack = 8.0f;
 
 // In a wgmma's result, a thread holds parts of two rows, eight apart. Its value `i` is in row
 // `first_row() + 8 * (i / 2 % 2)` and column `i / 4 * 8 + first_column() + i % 2`.
-__device__ inline int first_row() { return threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4; }
+__device__ inline int first_row() {
+  return threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4;
+}
 __device__ inline int first_column() { return threadIdx.x % 4 * 2; }
 
 struct Ring {

@@ -89,7 +89,7 @@ struct Shared {
     uint8_t q_rope[kPanelBytes];
     float2 softmax[kHeads];  // At the end: the exponent that was subtracted, and the weights' sum.
   };
-  uint4 q_tail[2][kHeads];  // The last 16 latent columns, for which the registers have no room.
+  uint4 q_tail[2][kHeads];      // The last 16 latent columns, for which the registers have no room.
   uint64_t loaded[kStages];     // Barrier: the tile has arrived.
   uint64_t weighted[kStages];   // Barrier: its weights and `rescale` are written.
   uint64_t real_rows[kStages];  // A bit for each row that is no hole.

@@ -113,10 +113,10 @@ __device__ inline void load_query(const Problem& problem, const Work& work, Shar
         problem.q + (work.first_row + (real ? row : 0)) * (kRank + kRope) + piece * 8;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      uint32_t to =
-          swizzled(row, piece) +
-          (panel < kLatentPanels ? staging + panel * kPanelBytes : ptx::address(shared.q_rope));
-      if (panel == kLatentPanels - 1 && piece >= 6) to = ptx::address(&shared.q_tail[piece % 2][row]);
+      uint32_t to = swizzled(row, piece) + (panel < kLatentPanels ? staging + panel * kPanelBytes
+                                                                  : ptx::address(shared.q_rope));
+      if (panel == kLatentPanels - 1 && piece >= 6)
+        to = ptx::address(&shared.q_tail[piece % 2][row]);
       ptx::copy_16(to, from + panel * kPanelColumns, real);
     }
   }
