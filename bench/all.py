@@ -1,0 +1,126 @@
+"""Runs every benchmark that this machine supports, into one file of records.
+
+Each runs in a process of its own, and one that fails does not stop the rest.
+"""
+
+import dataclasses
+import importlib.util
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from absl import flags
+
+from moekit import _cli
+from moekit.bench.harness import display, options
+from moekit.bench.harness.records import Recorder
+
+_MODEL = flags.DEFINE_string(
+    "model", None, "A Hugging Face name or a folder, for the benchmarks that need a checkpoint."
+)
+_ONLY = flags.DEFINE_list("only", [], "Benchmarks to run. If unset, all.")
+_FLAGS = flags.DEFINE_multi_string("flags", [], "More flags for one: --flags='cpu_moe --qlen=1'.")
+_LIST = flags.DEFINE_bool("list", False, "Only show what would run.")
+_output = options.define_output()
+
+_DEFAULT_OUTPUT = Path("results.jsonl")
+_VERDICTS = {0: "done", 1: "WRONG RESULT", 2: "REFUSED"}
+
+
+def _lacks_gpu() -> str | None:
+    if not torch.cuda.is_available():
+        return "needs a CUDA GPU"
+    return None if importlib.util.find_spec("triton") else "needs Triton"
+
+
+def _lacks_distributed() -> str | None:
+    return None if torch.distributed.is_available() else "needs torch.distributed"
+
+
+def _lacks_model() -> str | None:
+    return None if _MODEL.value else "needs a checkpoint; give --model"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    benchmark: str
+    arguments: tuple[str, ...] = ()
+    obstacle: Callable[[], str | None] = lambda: None
+
+
+_RUNS = (
+    _Run("cpu_moe"),
+    _Run("gpu_moe", ("--mode=sync-probe",), _lacks_gpu),
+    _Run("gpu_moe", ("--mode=dispatch",), _lacks_gpu),
+    _Run("gpu_moe", ("--mode=layer",), _lacks_gpu),
+    _Run("sparse_kv", ("--device=cpu",)),
+    _Run("sparse_kv", ("--device=cuda",), _lacks_gpu),
+    _Run("all_reduce", ("--mode=sweep",), _lacks_distributed),
+    _Run("all_reduce", ("--mode=layer",), _lacks_distributed),
+    _Run("all_reduce", ("--mode=kernels", "--device=cuda"), _lacks_gpu),
+    _Run("quality", (), _lacks_model),
+    _Run("model", (), _lacks_model),
+)
+_NAMES = list(dict.fromkeys(run.benchmark for run in _RUNS))
+
+
+def _extra_flags() -> dict[str, list[str]]:
+    extra: dict[str, list[str]] = {name: [] for name in _NAMES}
+    for text in _FLAGS.value:
+        try:
+            name, *words = shlex.split(text)
+            extra[name] += words
+        except (ValueError, KeyError) as error:
+            raise _cli.UsageError(
+                f"--flags takes one of {display.listed(_NAMES)} and then its flags; got {text!r}"
+            ) from error
+    return extra
+
+
+def _execute(benchmark: str, arguments: list[str], output: Path) -> int:
+    module = f"moekit.bench.{benchmark}"
+    # -P: in a checkout, the working directory has a bare `kernels` that transformers would import.
+    command = [sys.executable, "-P", "-m", module, *arguments, f"--output={output}"]
+    status = subprocess.run(command).returncode
+    if status in (-signal.SIGINT, 128 + signal.SIGINT):
+        raise KeyboardInterrupt
+    return status
+
+
+def main(argv: list[str]) -> int:
+    options.refuse_arguments(argv)
+    chosen, extra = options.choices(_ONLY, _NAMES) or _NAMES, _extra_flags()
+    output = (_output() or _DEFAULT_OUTPUT).absolute()
+    if not _LIST.value:
+        Recorder("all", output)  # Refuses a bad path once, not in every benchmark.
+    rows, statuses = [], []
+    for run in (run for run in _RUNS if run.benchmark in chosen):
+        model = [f"--model={_MODEL.value}"] if _MODEL.value and run.obstacle is _lacks_model else []
+        arguments = [*run.arguments, *model, *extra[run.benchmark]]
+        title = shlex.join([run.benchmark, *arguments])
+        if obstacle := run.obstacle():
+            rows.append([title, f"skipped: {obstacle}"])
+        elif _LIST.value:
+            rows.append([title, "would run"])
+        else:
+            print(f"\n== {title}", flush=True)
+            start = time.perf_counter()
+            statuses.append(status := _execute(run.benchmark, arguments, output))
+            verdict = _VERDICTS.get(status, f"FAILED with status {status}")
+            rows.append([title, verdict, display.duration(time.perf_counter() - start)])
+    print("\n" + display.table(["benchmark", "outcome", "time"], rows, left=2))
+    if _LIST.value:
+        return 0
+    if not statuses:
+        raise _cli.UsageError(f"nothing in --only={','.join(chosen)} can run here")
+    print(f"\nThe records are in {output}. `moekit report` plots them.")
+    return 1 if 1 in statuses else 2 if any(statuses) else 0
+
+
+if __name__ == "__main__":
+    _cli.run(main)
