@@ -33,7 +33,9 @@ _DEVICE = flags.DEFINE_enum("device", "cpu", ["cpu", "cuda"], "Where the tensors
 _BACKEND = flags.DEFINE_enum("backend", None, ["gloo", "nccl"], "Default: the device's own.")
 _TIMEOUT = flags.DEFINE_integer("timeout", 300, "Seconds to wait for a rank.", lower_bound=1)
 _SIZES = flags.DEFINE_list(
-    "sizes_kib", [], "Sizes of the tensor in bf16. Default: 16 KiB to 128 MiB, or 256 MiB for kernels."
+    "sizes_kib",
+    [],
+    "Sizes of the tensor in bf16. Default: 16 KiB to 128 MiB, or 256 MiB for kernels.",
 )
 _FORMATS = flags.DEFINE_list("formats", ["int8", "fp8", "mxfp8"], "Wire formats.")
 _ALGORITHM = flags.DEFINE_enum("algorithm", "auto", ALGORITHMS, "For our all-reduces.")

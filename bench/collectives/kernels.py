@@ -74,7 +74,9 @@ def _passes(format: str, x: Tensor) -> dict[str, _Pass]:
             golden.quant_all_reduce(list(codes), list(scales)),
         ),
         "reduce and quantise": _Pass(
-            functools.partial(_codec.reduce_and_quantize, wire, x[0], packets, target, width, skip=0),
+            functools.partial(
+                _codec.reduce_and_quantize, wire, x[0], packets, target, width, skip=0
+            ),
             x[0].nbytes + packets.nbytes,
             lambda: sample_packets(target),
             packed(own_sum),
@@ -96,7 +98,9 @@ def run(
     rows = []
     for count in counts:
         generator = torch.Generator(device.device).manual_seed(0)
-        x = torch.empty(_RANKS, round_up(count // _RANKS, BLOCK), dtype=torch.bfloat16, device=device.device)
+        x = torch.empty(
+            _RANKS, round_up(count // _RANKS, BLOCK), dtype=torch.bfloat16, device=device.device
+        )
         x.normal_(generator=generator)
         probes = ceilings.contenders(ceilings.copy(device))
         for format in formats:

@@ -53,9 +53,7 @@ def run(
     with tempfile.TemporaryDirectory(prefix="moekit-ranks-") as folder:
         try:
             # Forked before torch has started a thread or CUDA, so torch is imported only once.
-            start_processes(
-                local_rank, (f"{folder}/store",), ranks, start_method="fork"
-            )
+            start_processes(local_rank, (f"{folder}/store",), ranks, start_method="fork")
         except (ProcessExitedException, ProcessRaisedException):
             if refusals.empty():
                 raise

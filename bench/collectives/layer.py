@@ -39,7 +39,9 @@ def _local_experts(team: Team, shape: Shape, held: range) -> object:
         from moekit.kernels import CpuExperts, CpuPool
 
         return CpuExperts.from_experts(triples, len(held), pool=CpuPool(torch.get_num_threads()))
-    gate, up, down = (torch.stack(part).to(team.device.device) for part in zip(*triples, strict=True))
+    gate, up, down = (
+        torch.stack(part).to(team.device.device) for part in zip(*triples, strict=True)
+    )
     return torch.cat([gate, up], dim=1), down
 
 
@@ -102,7 +104,10 @@ def run(team: Team, shape_name: str, token_counts: list[int], formats: list[str]
     layers: dict[str, tuple[Layer, str | None]] = {_PEER: (_replicating(team, plain), None)}
     layers["moekit"] = plain, None
     for format in formats:
-        layers[f"moekit {format}"] = ExpertParallelMoE(experts, shape.num_experts, format=format), format
+        layers[f"moekit {format}"] = (
+            ExpertParallelMoE(experts, shape.num_experts, format=format),
+            format,
+        )
 
     rows = []
     for tokens in token_counts:

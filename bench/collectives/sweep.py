@@ -40,7 +40,9 @@ class _Data:
         for rank in everyone:
             self._sum += draw(rank, team.rank)
 
-    def judge(self, tolerance: Tolerance, dtype: torch.dtype, y: Tensor) -> tuple[str | None, float]:
+    def judge(
+        self, tolerance: Tolerance, dtype: torch.dtype, y: Tensor
+    ) -> tuple[str | None, float]:
         """Each rank judges a share of the rows, which is enough when all have the same bits."""
         y = y.cpu()
         checksums = self._team.gather(zlib.crc32(y.view(torch.uint8).numpy().data))

@@ -47,7 +47,11 @@ class Team:
 
     def __init__(self, device: Device, schedule: Schedule, output: Path | None) -> None:
         self.device, self._schedule = device, schedule
-        self.rank, self.size, self.backend = dist.get_rank(), dist.get_world_size(), dist.get_backend()
+        self.rank, self.size, self.backend = (
+            dist.get_rank(),
+            dist.get_world_size(),
+            dist.get_backend(),
+        )
         self._recorder = Recorder("all_reduce", output, device) if self.rank == 0 else None
         self._wrong: list[str] = []
 
@@ -63,7 +67,7 @@ class Team:
             raise UsageError(f"{purpose} needs {display.size(needed)}, more memory than is free")
 
     def compete(self, entries: Mapping[str, Entry], label: str) -> dict[str, Result]:
-        """Checks each entry, then times those that are right. A call takes as long as its last rank."""
+        """Checks each entry and times those that are right, each call by its slowest rank."""
         results = {name: self._check(entry) for name, entry in entries.items()}
         contenders = {
             name: Contender(entry.call, self._starting_line(entry))
@@ -81,9 +85,7 @@ class Team:
             results[name] = results[name]._replace(timing=Timing(slowest))
         return results
 
-    def record(
-        self, case: dict[str, Any], name: str, result: Result, **keys: Any
-    ) -> None:
+    def record(self, case: dict[str, Any], name: str, result: Result, **keys: Any) -> None:
         if result.problem:
             self._wrong.append(f"{name}: {result.problem}")
         if self._recorder:
@@ -136,7 +138,9 @@ class Team:
         contender.before_call()
         seconds = max(self.gather(self.device.wall_seconds(contender.call)))
         iterations = min(math.ceil(self._schedule.seconds / seconds), _MAX_ITERATIONS)
-        return dataclasses.replace(self._schedule, iterations=max(iterations, self._schedule.rounds))
+        return dataclasses.replace(
+            self._schedule, iterations=max(iterations, self._schedule.rounds)
+        )
 
 
 def relative_error(actual: torch.Tensor, reference: torch.Tensor) -> float:

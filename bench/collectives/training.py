@@ -33,7 +33,7 @@ def fit(
     )
     held_out = torch.randn(512, _INPUTS).to(device)
     # Small buckets, so that there are several, as in a real model.
-    model = DistributedDataParallel(student, process_group=group, bucket_cap_mb=0.001)  # type: ignore[arg-type]
+    model = DistributedDataParallel(student, process_group=group, bucket_cap_mb=0.001)
     if hook is not None:
         model.register_comm_hook(*compression_hook(group=group, **hook))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)

@@ -108,7 +108,9 @@ _MODES: dict[str, tuple[str, list[float], str, list[float]]] = {
 
 
 def _case(seed: int, mode: str, op: str, ranks: int, output: str, bs: int, hidden: int) -> Case:
-    params = dict(zip(("x_type", "x_range", "scale_type", "scale_range"), _MODES[mode], strict=True))
+    params: dict[str, Any] = dict(
+        zip(("x_type", "x_range", "scale_type", "scale_range"), _MODES[mode], strict=True)
+    )
     params |= {"bs": bs, "hidden_size": hidden, "output_type": f"{output}_t", "ranksize": ranks}
     params |= {"reduce_op": op, "mxfp": mode.startswith("mx")}
     return Case(f"{mode}_{op}_{ranks}", seed, build, params, f"{ranks} ranks, to {output}")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.kernels.collectives import _native
+import moekit.kernels.collectives._native as _native
 from moekit.kernels.collectives._formats import CODES, DENSE_TYPES, OPS, Format, check_choice
 
 # Fewer values than this are done before a sleeping thread has woken.
@@ -93,6 +93,14 @@ def reduce_and_quantize(
 ) -> None:
     """Like `quantize` into the one packet `target`, after adding every row but `skip`."""
     _run(Job(format, 1, width, x, residual, packets, packets.shape[0], skip, target=target))
+
+
+def new_result(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Faulting in a large tensor by small pages takes longer than reducing it does."""
+    result = torch.empty(count, dtype=dtype, device=device)
+    if result.is_cpu:
+        _native.use_huge_pages(result.data_ptr(), result.nbytes)
+    return result
 
 
 def cpu_kernel() -> str:

@@ -60,15 +60,17 @@ def all_reduce(
     with _handshake.shared_refusal(link, x, enabled=check):
         _check_arguments(link, x, format, op, out, algorithm)
     call = f"compressed_all_reduce({_handshake.describe(x)}, {format}, {op}, {algorithm})"
-    channel = Channel(link, call if check else None, x)
-
     dtype = x.dtype if x.dtype in DENSE_TYPES else torch.float32
     source = x.detach().to(dtype).resolve_neg().contiguous().view(-1)
     direct = out is not None and _can_write(out, source)
-    result = out.detach().view(-1) if out is not None and direct else torch.empty_like(source)
+    if out is not None and direct:
+        result = out.detach().view(-1)
+    else:
+        result = _codec.new_result(source.numel(), dtype, x.device)
     plan = _plan.plan(
         source.numel(), link.size, x.device.type, algorithm, _plan.PACKED_BYTES_PER_VALUE
     )
+    channel = Channel(link, call if check else None, x, plan)
     steps = _gather if plan.algorithm == "gather" else _slices
     factor = 1 / link.size if op == "mean" else 1.0
     _plan.overlap(
@@ -128,7 +130,7 @@ def _gather(
     factor: float,
 ) -> Iterator[None]:
     """Every rank sends all its values to every other, and sums them itself."""
-    packets = channel.inbox(width)
+    packets = channel.packets()
     _codec.quantize(format, x, packets[channel.rank : channel.rank + 1], width, residual=residual)
     wait = channel.all_gather(packets)
     yield
@@ -146,7 +148,7 @@ def _slices(
     factor: float,
 ) -> Iterator[None]:
     """Rank r sums slice r, its own share unquantised, and sends everyone the quantised sum."""
-    packets, received = channel.outbox(width), channel.inbox(width)
+    received, packets = channel.packets(), channel.packets()
     _codec.quantize(format, x, packets, width, residual=residual, skip=channel.rank)
     wait = channel.all_to_all(packets, received, own=False)
     yield

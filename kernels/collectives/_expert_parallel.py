@@ -210,7 +210,9 @@ def _adopt(experts: Any, activation: str | None) -> Any:
         return _Weights(experts, activation or "silu")
     if activation is not None and experts is not None:
         raise ValueError("activation applies only to experts that are given as tensors")
-    if experts is None or (callable(experts) and type(getattr(experts, "num_experts", None)) is int):
+    if experts is None or (
+        callable(experts) and type(getattr(experts, "num_experts", None)) is int
+    ):
         return experts
     raise TypeError(
         "local_experts must be a CpuExperts, (gate_up, down), a callable with num_experts, or None;"

@@ -7,6 +7,7 @@ first message of every call starts with a header, and always has a place to land
 import contextlib
 import functools
 import hashlib
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -23,6 +24,8 @@ from moekit.kernels.collectives._link import Link, Wait
 _VERSION = 1
 _HEADER = struct.Struct("<8s?qq231s")
 _MAX_LISTED = 4
+# `_plan.overlap` has two chunks of one buffer under way, or three chunks of two.
+_LIVE_BUFFERS = {"gather": 2, "slices": 6}
 
 
 class Header(NamedTuple):
@@ -71,27 +74,23 @@ class Channel:
     of the first packet, which saves a round trip.
     """
 
-    def __init__(self, link: Link, call: str | None, x: Tensor) -> None:
-        self.rank, self.size = link.rank, link.size
-        self._link, self._device = link, x.device
+    def __init__(self, link: Link, call: str | None, x: Tensor, plan: _plan.Plan) -> None:
+        self.rank, self.size, self._width = link.rank, link.size, plan.width
+        self._link, self._device, self._direct = link, x.device, link.is_direct(x)
+        self._slots = itertools.cycle(range(_LIVE_BUFFERS[plan.algorithm]))
         self._unsent: bytes | None = None
         self._verdict: Wait | None = None
-        if call is not None and link.is_direct(x) and x.numel():
+        if call is not None and self._direct and x.numel():
             self._unsent = _pack(call, False)
         elif call is not None:
             agree(link, call, x)
 
-    def inbox(self, width: int) -> Tensor:
-        """A packet for each rank, for the next exchange to receive into."""
-        if self._unsent is None:
-            return new_packets(self.size, width, self._device)
-        return _landing(self._link)[:, _HEADER.size : _HEADER.size + packet_bytes(width)]
-
-    def outbox(self, width: int) -> Tensor:
-        """A packet for each rank, for the next `all_to_all` to send."""
-        room = 0 if self._unsent is None else _HEADER.size
-        shape = self.size, room + packet_bytes(width)
-        return torch.empty(shape, dtype=torch.uint8, device=self._device)[:, room:]
+    def packets(self) -> Tensor:
+        """A packet for each rank. The first exchange must receive into the first that is taken."""
+        if not self._direct:
+            return new_packets(self.size, self._width, self._device)
+        rows = _scratch(self._link)[next(self._slots)]
+        return rows[:, _HEADER.size : _HEADER.size + packet_bytes(self._width)]
 
     def all_to_all(self, outbox: Tensor, inbox: Tensor, *, own: bool) -> Wait:
         if self._unsent is None:
@@ -108,15 +107,17 @@ class Channel:
     def _with_header(self, packets: Tensor) -> Tensor:
         assert self._unsent is not None
         shape = packets.shape[0], _HEADER.size + packets.shape[1]
-        framed = packets.as_strided(shape, packets.stride(), packets.storage_offset() - _HEADER.size)
+        framed = packets.as_strided(
+            shape, packets.stride(), packets.storage_offset() - _HEADER.size
+        )
         framed.numpy()[:, : _HEADER.size] = np.frombuffer(self._unsent, np.uint8)
         return framed
 
     def _open(self, messages: Sequence[Tensor], own: bool = False) -> Wait:
         link, header = self._link, self._unsent
         assert header is not None
-        landing = _landing(link)
-        wait = link.exchange(messages, landing.unbind())
+        landing = _scratch(link)[0]
+        wait = link.exchange(messages, landing.unbind(), opening=True)
         if own:
             landing[link.rank, : len(messages[link.rank])] = messages[link.rank]
 
@@ -133,16 +134,18 @@ class Channel:
             verdict()
 
 
-def _landing(link: Link) -> Tensor:
-    """A row for each rank, which holds the longest first message that any call can send."""
+def _scratch(link: Link) -> Sequence[Tensor]:
+    """Buffers with a row for each rank, which holds the longest message that any call can send."""
     capacity = _HEADER.size + packet_bytes(_plan.widest(link.size, "cpu"))
-    return _buffer(link.identity, link.size, capacity)
+    return _buffers(link.identity, link.size, capacity)
 
 
-@functools.lru_cache(maxsize=16)
-def _buffer(owner: object, rows: int, capacity: int) -> Tensor:
+# Kept between calls, because fresh pages cost more than filling them does.
+@functools.lru_cache(maxsize=8)
+def _buffers(owner: object, rows: int, capacity: int) -> Sequence[Tensor]:
     with torch.inference_mode(False):
-        return torch.empty(rows, capacity, dtype=torch.uint8, device="cpu")
+        shape = max(_LIVE_BUFFERS.values()), rows, capacity
+        return torch.empty(shape, dtype=torch.uint8, device="cpu").unbind()
 
 
 def _pack(text: str, refused: bool, number: int = 0, flags: int = 0) -> bytes:
@@ -161,8 +164,12 @@ def _unpack(link: Link, rows: Tensor, own: bytes) -> list[Header]:
 def _exchange(link: Link, outgoing: list[bytes], beside: object) -> list[Header]:
     send = torch.frombuffer(bytearray().join(outgoing), dtype=torch.uint8).view(link.size, -1)
     send = send.to(link.control_device(beside))
-    receive = _landing(link) if link.is_direct(send) else torch.empty_like(send)
-    link.all_to_all(send, receive, own=False)()
+    if link.is_direct(send):
+        receive = _scratch(link)[0]
+        link.exchange(send.unbind(), receive.unbind(), opening=True)()
+    else:
+        receive = torch.empty_like(send)
+        link.all_to_all(send, receive)()
     return _unpack(link, receive, outgoing[link.rank])
 
 

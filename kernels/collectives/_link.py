@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Far from the small tags that a program's own sends use.
+# Far from the small tags that a program's own sends use. Each stands for two; see `exchange`.
 CALL_TAG = 0x6D6F6500
-HOOK_TAG = CALL_TAG + 1
+HOOK_TAG = CALL_TAG + 2
 
 # Renamed in torch 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -95,8 +95,19 @@ class Link:
     def is_direct(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and self._backends["cpu"] == "gloo"
 
-    def exchange(self, sends: Sequence[Tensor], receives: Sequence[Tensor], *, own: bool = False) -> Wait:
-        """The direct all-to-all. Except for this rank's own, a receive may be longer than its send."""
+    def exchange(
+        self,
+        sends: Sequence[Tensor],
+        receives: Sequence[Tensor],
+        *,
+        own: bool = False,
+        opening: bool = False,
+    ) -> Wait:
+        """The direct all-to-all. Except for this rank's own, a receive may be longer than its send.
+
+        A call's `opening` messages have a tag of their own. If a rank abandons a call and makes
+        the next, the others time out, and do not take its header for data.
+        """
         # Each rank starts with its neighbour, so that no one rank is everybody's first. Sends come
         # first: gloo's I/O thread spins if data arrives while this one is writing.
         steps = range(1, self.size)
@@ -106,7 +117,7 @@ class Link:
         for post, tensors, peer in posts:
             if tensors[peer].numel():
                 try:
-                    pending.append((peer, post([tensors[peer]], peer, self._tag)))
+                    pending.append((peer, post([tensors[peer]], peer, self._tag + opening)))
                 except RuntimeError as error:
                     raise self._lost(f"rank {peer}", error) from error
         if own:

@@ -29,10 +29,10 @@ class Plan(NamedTuple):
     algorithm: str
     width: int
     step: int
-    count: int
+    total: int
 
     def chunks(self) -> list[slice]:
-        return [slice(start, start + self.step) for start in range(0, self.count, self.step)]
+        return [slice(start, start + self.step) for start in range(0, self.total, self.step)]
 
 
 def widest(ranks: int, device_type: str) -> int:

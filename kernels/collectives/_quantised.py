@@ -60,14 +60,13 @@ def quant_all_reduce(
             _codec.cpu_kernel()
     options = f"groups of {format.group}, {op}, {out_dtype}, {algorithm}"
     call = f"quant_all_reduce({_handshake.describe(x)}, {options})"
-    channel = Channel(link, call if check else None, x)
-
     count = x.numel()
     plan = _plan.plan(count, link.size, x.device.type, algorithm, out_dtype.itemsize)
     codes, scale_bytes = _bytes(x), _bytes(scales)
     # Padded to whole chunks, so that slices are gathered straight into the result.
     padded = count if plan.algorithm == "gather" else round_up(count, plan.step)
-    out = torch.empty(padded, dtype=out_dtype, device=x.device)
+    out = _codec.new_result(padded, out_dtype, x.device)
+    channel = Channel(link, call if check else None, x, plan)
     steps = _gather if plan.algorithm == "gather" else _slices
     per_byte = BLOCK // SCALE_BYTES
     _plan.overlap(
@@ -137,9 +136,15 @@ def _fill(rows: Tensor, values: Tensor) -> None:
 
 
 def _gather(
-    channel: Channel, format: Format, width: int, codes: Tensor, scales: Tensor, out: Tensor, op: str
+    channel: Channel,
+    format: Format,
+    width: int,
+    codes: Tensor,
+    scales: Tensor,
+    out: Tensor,
+    op: str,
 ) -> Iterator[None]:
-    packets = channel.inbox(width)
+    packets = channel.packets()
     _pack(codes, scales, packets[channel.rank : channel.rank + 1], width)
     wait = channel.all_gather(packets)
     yield
@@ -148,10 +153,16 @@ def _gather(
 
 
 def _slices(
-    channel: Channel, format: Format, width: int, codes: Tensor, scales: Tensor, out: Tensor, op: str
+    channel: Channel,
+    format: Format,
+    width: int,
+    codes: Tensor,
+    scales: Tensor,
+    out: Tensor,
+    op: str,
 ) -> Iterator[None]:
     """The reduced slices travel in the output's type: quantising them would round twice."""
-    packets, received = channel.outbox(width), channel.inbox(width)
+    received, packets = channel.packets(), channel.packets()
     _pack(codes, scales, packets, width)
     wait = channel.all_to_all(packets, received, own=True)
     yield

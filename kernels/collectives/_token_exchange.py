@@ -92,7 +92,9 @@ class Dispatch(torch.autograd.Function):
         routing, wait = route.outward(torch.cat([ids, weights.view(torch.int32)], dim=1))
         x = route.dispatch(x)
         wait()
-        ids, weights = (half.clone(memory_format=torch.contiguous_format) for half in routing.chunk(2, 1))
+        ids, weights = (
+            half.clone(memory_format=torch.contiguous_format) for half in routing.chunk(2, 1)
+        )
         return x, ids, weights.view(torch.float32)
 
     @staticmethod

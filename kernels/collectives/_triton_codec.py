@@ -230,7 +230,10 @@ def _has_native_casts(device: torch.device) -> bool:
 
 
 def _tile(job: "Job") -> Tile:
-    return Tile(2048, 4, 8)
+    """The best of a sweep on an H200. A thread that reads more packets takes fewer values."""
+    if job.source is None and job.residual is None:
+        return Tile(4096, 4, 16)
+    return Tile(2048 if job.sources <= 2 else 1024, 4, 8)
 
 
 def _arguments(job: "Job", tile: Tile, native: bool) -> dict[str, Any]:

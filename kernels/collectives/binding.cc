@@ -1,5 +1,6 @@
 // Takes raw addresses: _codec.py sizes the buffers and keeps them alive.
 #include <pybind11/pybind11.h>
+#include <sys/mman.h>
 
 #include "kernels/collectives/codec.h"
 
@@ -36,6 +37,14 @@ void transcode(int isa, uintptr_t pool, int threads, int code, bool mx, int64_t 
   run(job, isas().at(isa).kernel, at<ThreadPool>(pool), threads);
 }
 
+// Only advice: where it is refused, the pages stay small.
+void use_huge_pages(uintptr_t address, uintptr_t bytes) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t last = (address + bytes) / kHugePage * kHugePage;
+  if (first < last) madvise(at<void>(first), last - first, MADV_HUGEPAGE);
+}
+
 py::list isa_names() {
   py::list names;
   for (const Isa& isa : isas()) names.append(isa.name);
@@ -46,6 +55,7 @@ py::list isa_names() {
 
 PYBIND11_MODULE(_native, module) {
   module.def("isas", &isa_names);
+  module.def("use_huge_pages", &use_huge_pages);
   module.def("transcode", &transcode, py::call_guard<py::gil_scoped_release>());
 }
 

@@ -25,9 +25,27 @@ MOEKIT_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-MOEKIT_INLINE float from_e8m0(int32_t exponent) {
-  return bits_as<float>(exponent == 0 ? 1 << 22 : exponent == 255 ? kNan : exponent << 23);
+// A block has so many instructions that the CPU cannot look far enough ahead by itself.
+template <int kBytes>
+MOEKIT_INLINE void prefetch(const void* block) {
+  constexpr int kBlocksAhead = 8, kLine = 64;
+  for (int offset = 0; offset < kBytes; offset += kLine) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + kBlocksAhead * kBytes + offset;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+  }
 }
+
+struct E8m0Table {
+  float values[256] = {};
+
+  constexpr E8m0Table() {
+    values[0] = 0x1p-127f;
+    for (int exponent = 1; exponent < 255; ++exponent) values[exponent] = 2 * values[exponent - 1];
+    values[255] = __builtin_nanf("");
+  }
+};
+
+constexpr E8m0Table kE8m0;
 
 template <typename V, Code kCode, bool kMx>
 class Codec {
@@ -130,6 +148,7 @@ class Codec {
   }
 
   static MOEKIT_INLINE void read_dense(Dense type, const uint8_t* from, Block& values) {
+    type == Dense::kFloat32 ? prefetch<4 * kBlock>(from) : prefetch<2 * kBlock>(from);
     if (type == Dense::kBfloat16) {
       MOEKIT_UNROLL
       for (int i = 0; i < kVectors; ++i) {
@@ -145,6 +164,7 @@ class Codec {
   }
 
   static MOEKIT_INLINE void write_dense(Dense type, float factor, Block& values, uint8_t* to) {
+    type == Dense::kFloat32 ? prefetch<4 * kBlock>(to) : prefetch<2 * kBlock>(to);
     MOEKIT_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       // One NaN for all, so that ranks on different CPUs end with the same bits.
@@ -170,9 +190,10 @@ class Codec {
                                         Block& values, Combine combine) {
     const uint8_t* packet = job.source + source * job.pitch;
     const uint8_t* scales = packet + place.scales;
+    prefetch<kBlock>(packet + place.codes);
     MOEKIT_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      const float scale = kMx ? from_e8m0(scales[i / kVectorsPerGroup]) : load<float>(scales);
+      const float scale = kMx ? kE8m0.values[scales[i / kVectorsPerGroup]] : load<float>(scales);
       values[i] = combine(values[i], read_codes(packet + place.codes + i * kLanes) * scale);
     }
   }
@@ -208,7 +229,7 @@ class Codec {
     if constexpr (kMx) {
       const int32_t exponent = amax >> 23 > kLargestExponent ? (amax >> 23) - kLargestExponent : 0;
       *to = exponent;
-      return from_e8m0(exponent);
+      return kE8m0.values[exponent];
     }
     float scale = bits_as<float>(amax) * (1 / kLargest);
     scale = scale > FLT_MIN ? scale : FLT_MIN;
@@ -219,11 +240,12 @@ class Codec {
   static MOEKIT_INLINE void write_packet(const Job& job, const Place& place, Block& values) {
     constexpr int kGroups = kVectors / kVectorsPerGroup;
     uint8_t* codes = job.target + place.codes;
+    prefetch<kBlock>(codes);
     float scales[kGroups], inverses[kGroups];
     MOEKIT_UNROLL
     for (int g = 0; g < kGroups; ++g) {
       scales[g] = write_scale(values + g * kVectorsPerGroup, job.target + place.scales + g);
-      inverses[g] = 1 / scales[g];
+      inverses[g] = kMx ? kE8m0.values[254 - (bits_as<int32_t>(scales[g]) >> 23)] : 1 / scales[g];
     }
     const auto code = [&](int i) { return encode(values[i] * inverses[i / kVectorsPerGroup]); };
     MOEKIT_UNROLL

@@ -26,7 +26,9 @@ SIZES = (700, 45, 1000, 300)
 def gradients(group, hook, steps, device="cpu", overflow_at=None):
     """Returns the averaged gradient of each step, when each rank's own never changes."""
     # Small buckets, so that there are several and DDP regroups them after the first step.
-    model = DistributedDataParallel(_Linear(SIZES).to(device), process_group=group, bucket_cap_mb=0.002)
+    model = DistributedDataParallel(
+        _Linear(SIZES).to(device), process_group=group, bucket_cap_mb=0.002
+    )
     model.register_comm_hook(*compression_hook(group=group, **hook))
     x = drawn(dist.get_rank(group), sum(SIZES)).to(device)
     history = []

@@ -71,7 +71,9 @@ def check_training(ranks, setup, tolerance=SAME_SUMS, frozen_inputs=False, **opt
     single = dataclasses.replace(setup, device="cpu")
     x, ids, weights, dy = single.inputs()
     leaves = [tensor.float().requires_grad_() for tensor in (x, weights, *single.weights())]
-    y = moe_experts(leaves[0], *leaves[2:], ids, leaves[1], activation=options.get("activation", "silu"))
+    y = moe_experts(
+        leaves[0], *leaves[2:], ids, leaves[1], activation=options.get("activation", "silu")
+    )
     y.backward(dy.float())
     names = "y", "dx", "dweights", "dgate_up", "ddown"
     errors = {}
@@ -84,5 +86,7 @@ def check_training(ranks, setup, tolerance=SAME_SUMS, frozen_inputs=False, **opt
         shape = rows.get(name, (len(reference), -1))
         actual, dtype = torch.cat(parts).view(shape), setup.dtype
         dtype = torch.float32 if name == "dweights" else dtype
-        errors[name] = assert_close(actual, reference.view(shape), tolerance, dtype=dtype, name=name)
+        errors[name] = assert_close(
+            actual, reference.view(shape), tolerance, dtype=dtype, name=name
+        )
     return errors["y"].row_error

@@ -149,9 +149,9 @@ def _record_steps(group, algorithm):
     steps, sent = [], []
     exchange, run = _link.Link.exchange, _codec._run
 
-    def spy_exchange(link, sends, receives, own=False):
+    def spy_exchange(link, sends, receives, **options):
         sent.append(sends[1 - link.rank].nbytes)
-        wait = exchange(link, sends, receives, own=own)
+        wait = exchange(link, sends, receives, **options)
         steps.append(1)
         return lambda: (wait(), steps.append(-1))
 
@@ -194,7 +194,9 @@ def _compile(group):
 
     x = drawn(dist.get_rank(), (3, 256))
     inputs = x, (x * 20).to(torch.int8), x[:, :2].abs()
-    assert same_bits(torch.compile(both, fullgraph=True, backend="aot_eager")(*inputs), both(*inputs))
+    assert same_bits(
+        torch.compile(both, fullgraph=True, backend="aot_eager")(*inputs), both(*inputs)
+    )
 
 
 def test_torch_compile_traces_both(ranks):

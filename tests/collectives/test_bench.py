@@ -14,7 +14,9 @@ QUICK = ["--formats=int8", "--iterations=1", "--warm_up=0"]
 def records(tmp_path, *arguments, launcher=("-m", MODULE), env=None):
     output = tmp_path / "records.jsonl"
     done = support.run_python(*launcher, *QUICK, f"--output={output}", *arguments, env=env)
-    found = [json.loads(line) for line in output.read_text().splitlines()] if output.exists() else []
+    found = (
+        [json.loads(line) for line in output.read_text().splitlines()] if output.exists() else []
+    )
     return done, {record["implementation"]: record for record in found}
 
 

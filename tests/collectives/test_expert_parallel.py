@@ -93,7 +93,9 @@ def _stacked_layers(group, setup):
 def test_two_layers_with_biases_and_batched_tokens_repeat_their_bits(ranks):
     setup = SETUPS["a rank has no tokens"]
     results = ranks.run(_stacked_layers, setup, size=3)
-    options = dict(zip(("gate_up_bias", "down_bias"), _biases(5), strict=True), activation="gpt_oss")
+    options = dict(
+        zip(("gate_up_bias", "down_bias"), _biases(5), strict=True), activation="gpt_oss"
+    )
 
     def single(x, ids, weights):
         return moe_experts(x, *setup.weights(), ids, weights, **options)
@@ -132,3 +134,23 @@ def test_cpu_experts_match_one_process_and_the_reference(ranks, name):
     gate_up, down = setup.weights()
     reference = expert_layer(*inputs, stacked(*gate_up.chunk(2, dim=1), down), len(down))
     assert_close(y, reference, layer_tolerance("int8", against="original"), dtype=torch.float32)
+
+
+def _compiled_under_autocast(group, setup):
+    rank = dist.get_rank(group)
+    local = [weight[share(setup.experts, rank)].requires_grad_() for weight in setup.weights()]
+    x, ids, weights, _ = (t[share(setup.tokens, rank)] for t in setup.inputs())
+    layer = ExpertParallelMoE(local, sum(setup.experts), group)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = torch.compile(lambda x: layer(x, ids, weights) * 2, backend="eager")(x)
+    y.sum().backward()
+    assert local[0].grad.dtype == torch.float32 and local[0].grad.any()
+    return y.detach()
+
+
+def test_inside_a_compiled_function_under_autocast(ranks):
+    setup = SETUPS["even"]
+    y = torch.cat(ranks.run(_compiled_under_autocast, setup, size=2))
+    x, ids, weights, _ = setup.inputs()
+    tolerance = layer_tolerance("bf16", torch.bfloat16, against="original")
+    assert_close(y, 2 * moe_experts(x, *setup.weights(), ids, weights), tolerance)

@@ -1,5 +1,6 @@
 """Every rank gets an error when the ranks disagree, or when one dies or stays away."""
 
+import contextlib
 import os
 import signal
 import time
@@ -171,3 +172,23 @@ def test_a_rank_that_never_makes_the_call(collectives):
     with Ranks(3) as ranks:
         waits = ranks.run(_stay_away, collectives)[:2]
     assert 0.3 <= max(waits) < 60
+
+
+class OutOfMemoryOnRankOne(Identity):
+    def __call__(self, x, ids, weights):
+        if dist.get_rank() == 1:
+            raise MemoryError
+        return x
+
+
+def _carry_on_after_failing(group):
+    with contextlib.suppress(MemoryError):
+        layer(group, OutOfMemoryOnRankOne, timeout=2)
+        return "the call that a rank abandoned gave a result"
+    compressed(group, torch.ones(3), timeout=2)
+
+
+def test_a_rank_that_abandons_a_call_and_makes_the_next():
+    with Ranks(3) as ranks:
+        outcomes = ranks.outcomes(_carry_on_after_failing)
+    assert all("lost contact" in str(outcome) for outcome in outcomes), outcomes

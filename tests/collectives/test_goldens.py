@@ -101,7 +101,9 @@ def test_every_type_serves_in_every_place():
     params = dict(golden.CASES[2].params, x_range=[-1e40, 1e40], scale_range=[1, 2], ranksize=2)
     for place, name in itertools.product(("x_type", "scale_type", "output_type"), TYPES):
         tensors = build(np.random.RandomState(0), **params | {place: name})
-        stem = {"x_type": "input_x", "scale_type": "input_scale", "output_type": "output_cpu"}[place]
+        stem = {"x_type": "input_x", "scale_type": "input_scale", "output_type": "output_cpu"}[
+            place
+        ]
         assert tensors[f"{stem}_1"].dtype.name == TYPES[name]
         assert np.isfinite(tensors["input_x_1"].astype(np.float64)).all()
 

@@ -68,7 +68,8 @@ def test_compressed_all_reduce(card, format, algorithm, tweaks):
     rank_work.check_sum(card, card.size, *arguments, device="cuda", **options)
     if card.backend == "gloo":
         on_cpu, on_gpu = (
-            card.run(rank_work.compress, *arguments, device, **options) for device in ("cpu", "cuda")
+            card.run(rank_work.compress, *arguments, device, **options)
+            for device in ("cpu", "cuda")
         )
         assert same_bits(*on_cpu, *on_gpu)
 
