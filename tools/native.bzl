@@ -24,9 +24,30 @@ def moekit_cc_library(name, copts = [], linkopts = [], **kwargs):
     """A static cc_library with the project's flags, which sanitizers instrument."""
     native.cc_library(name = name, linkstatic = True, **(kwargs | cc_options(copts, linkopts)))
 
+def _isa_libraries(spec, prefix, last_copts):
+    """Defines a library for each ISA file, because copts apply to a whole target."""
+    by_cpu = {"//conditions:default": []}
+    for cpu, sources in spec.get("isa_srcs", {}).items():
+        names = []
+        for source, isa_copts in sources.items():
+            names.append("%s%s_%s" % (prefix, cpu, source.replace("/", "_").replace(".", "_")))
+            moekit_cc_library(
+                name = names[-1],
+                srcs = [source],
+                copts = spec.get("copts", []) + isa_copts + last_copts,
+                tags = ["manual"],
+                visibility = ["//visibility:private"],
+                deps = [":headers"],
+                alwayslink = True,
+            )
+        by_cpu["@platforms//cpu:" + cpu] = names
+    return select(by_cpu)
+
 # buildifier: disable=unnamed-macro
 def moekit_native(spec):
     """Defines `:headers`, `:core` (the C++ without Python) and `:extension` (`<module>.so`).
+
+    `:unoptimized_isa` holds the ISA files' archives, for the test of their symbols.
 
     Args:
       spec: the `NATIVE` dictionary of the package's sources.bzl.
@@ -42,22 +63,11 @@ def moekit_native(spec):
         deps = [dep.rpartition(":")[0] + ":headers" for dep in deps],
     )
 
-    # A library for each ISA file, because copts apply to a whole target.
-    isa_libraries = {"//conditions:default": []}
-    for cpu, sources in spec.get("isa_srcs", {}).items():
-        names = []
-        for source, isa_copts in sources.items():
-            names.append("%s_%s" % (cpu, source.replace("/", "_").replace(".", "_")))
-            moekit_cc_library(
-                name = names[-1],
-                srcs = [source],
-                copts = copts + isa_copts,
-                target_compatible_with = ["@platforms//cpu:" + cpu],
-                visibility = ["//visibility:private"],
-                deps = [":headers"],
-                alwayslink = True,
-            )
-        isa_libraries["@platforms//cpu:" + cpu] = names
+    native.filegroup(
+        name = "unoptimized_isa",
+        testonly = True,
+        srcs = _isa_libraries(spec, "unoptimized_", ["-O0", "-U_FORTIFY_SOURCE"]),
+    )
 
     # alwayslink, because the core and the ISA files may refer to each other.
     moekit_cc_library(
@@ -66,7 +76,7 @@ def moekit_native(spec):
         hdrs = spec.get("hdrs", []),
         copts = copts,
         linkopts = LINKOPTS + spec.get("linkopts", []),
-        deps = deps + select(isa_libraries),
+        deps = deps + _isa_libraries(spec, "", []),
         alwayslink = True,
     )
     if "module" in spec:

@@ -135,7 +135,7 @@ _SANITIZER_ENV = {
     "UBSAN_OPTIONS": "print_stacktrace=1",
 }
 
-def moekit_cc_test(name, srcs, deps = [], copts = [], linkopts = [], qemu = {}, **kwargs):
+def moekit_cc_test(name, srcs = [], deps = [], copts = [], linkopts = [], qemu = {}, **kwargs):
     """A cc_test with the project's flags, and `:NAME.asan` and `:NAME.tsan` under sanitizers.
 
     Args:
@@ -176,8 +176,9 @@ def moekit_cc_test(name, srcs, deps = [], copts = [], linkopts = [], qemu = {}, 
         variant(
             "%s_%s" % (arch, cpu.lower()),
             args = args,
+            env = common["env"] | {"QEMU_CPU": cpu},  # The same as -cpu, and the test can read it.
             platform = "//tools/platforms:linux_aarch64" if arch == "aarch64" else "",
-            runner = QEMU.get("qemu_" + arch, []) + ["-cpu", cpu],
+            runner = QEMU.get("qemu_" + arch, []),
             tags = tags + ["qemu_" + arch],
         )
     package_suites()

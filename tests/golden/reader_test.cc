@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "tests/golden/compare.h"
 #include "tests/golden/golden_reader.h"
 #include "tests/tools/check.h"
 
@@ -37,6 +38,15 @@ TEST(narrow_types_are_widened) {
   CHECK(write_case("bfloat16", "\xc0\x3f\x80\xff"s).floats("t") == bfloats);
   const std::vector<int64_t> integers{-1, 256};
   CHECK(write_case("int32", "\xff\xff\xff\xff\x00\x01\x00\x00"s).integers("t") == integers);
+}
+
+// The example of test_compare.py: a row error of 0.1, and an element error of 0.1.
+TEST(results_are_judged_as_in_python) {
+  const std::vector<double> reference{3, -3, 1, 7}, actual{3.3, -2.7, 1.6, 7};
+  CHECK(inaccuracy(actual, reference, 2, {0.101, 0.101, 0.01}).empty());
+  CHECK(inaccuracy(actual, reference, 2, {0.099, 0.101, 0.01}).find("row 0") == 0);
+  CHECK(inaccuracy(actual, reference, 2, {0.101, 0.099, 0.01}).find("at [1, 0]") == 0);
+  CHECK(!inaccuracy({3, -3, 1, NAN}, reference, 2, {0.9, 0.9, 1}).empty());
 }
 
 TEST(damage_is_named) {

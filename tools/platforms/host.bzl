@@ -42,10 +42,6 @@ toolchain(
 )
 """
 
-def _exists(ctx, path):
-    ctx.watch(path)
-    return ctx.path(path).exists
-
 def _program(ctx, name):
     # Watching the usual place lets a running Bazel notice a package that is installed later.
     ctx.watch("/usr/bin/" + name)
@@ -77,7 +73,6 @@ def _aarch64_root(ctx, compiler):
 
 def _host_repository_impl(ctx):
     commands = {}
-    tools = []
     build = ""
     if ctx.os.arch in ("amd64", "x86_64"):
         qemu_x86_64, qemu_aarch64 = _program(ctx, "qemu-x86_64"), _program(ctx, "qemu-aarch64")
@@ -87,9 +82,7 @@ def _host_repository_impl(ctx):
         if qemu_aarch64 and compiler:
             commands["qemu_aarch64"] = [qemu_aarch64, "-L", _aarch64_root(ctx, compiler)]
             build = _cross_toolchain(ctx, compiler)
-        if _exists(ctx, "/usr/include/simde/x86/avx512.h"):
-            tools.append("simde")
-    found = {"HARDWARE": _hardware(ctx), "QEMU": commands, "TOOLS": tools + commands.keys()}
+    found = {"HARDWARE": _hardware(ctx), "QEMU": commands, "TOOLS": commands.keys()}
     ctx.file("found.bzl", "".join(["%s = %r\n" % item for item in found.items()]))
     ctx.file("BUILD.bazel", build)
 

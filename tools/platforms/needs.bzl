@@ -3,7 +3,7 @@
 HARDWARE_NEEDS = ["amx", "gpu", "multicore"]
 
 # qemu_aarch64 includes the cross-compiler.
-TOOL_NEEDS = ["qemu_aarch64", "qemu_x86_64", "simde"]
+TOOL_NEEDS = ["qemu_aarch64", "qemu_x86_64"]
 
 def with_needs(attributes):
     """Returns a test's attributes with the constraints that its tags imply.

@@ -1,0 +1,253 @@
+#include "tests/cpu_moe/native/problem.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <numeric>
+
+#include "tests/cpu_moe/native/tolerances.h"
+#include "tests/golden/golden_reader.h"
+
+namespace moekit::testing {
+
+using namespace cpu_moe;
+
+namespace {
+
+// One matrix of random codes, with scales that keep a product's size near its input's.
+struct RandomGroups {
+  Guarded codes, scales;
+
+  RandomGroups(Random& random, int rows, int columns, Dtype scale_type)
+      : codes(rows * columns / 2),
+        scales(random.values(rows * columns / kGroupSize, 0.1 / std::sqrt(columns)), scale_type) {
+    std::generate_n(codes.data(), rows * columns / 2, [&] { return random.below(256); });
+  }
+  Group4Matrix matrix() const { return {codes.data(), scales.data<uint16_t>()}; }
+};
+
+// The slices of a tensor by source expert, in the order of the slots.
+Values by_slot(const std::vector<float>& tensor, int sources, const std::vector<int64_t>& slots) {
+  const size_t size = tensor.size() / sources;
+  Values values;
+  for (const int64_t source : slots) {
+    values.insert(values.end(), tensor.begin() + source * size,
+                  tensor.begin() + (source + 1) * size);
+  }
+  return values;
+}
+
+Values project(const Values& matrix, const double* input, int columns, const Values& bias,
+               int slot) {
+  Values output(matrix.size() / columns);
+  for (size_t row = 0; row < output.size(); ++row) {
+    const double start = bias.empty() ? 0 : bias[slot * output.size() + row];
+    output[row] = std::inner_product(input, input + columns, &matrix[row * columns], start);
+  }
+  return output;
+}
+
+}  // namespace
+
+GroupCode group_code(Dtype scale_type) {
+  return {{0, 31, 16, 3, 29, 6, 26, 9, 23, 11, 21, 13, 19, 15, 17, 18}, scale_type};
+}
+
+Problem random_problem(Format format, Shape shape, uint32_t seed) {
+  Random random(seed);
+  const int step = format == Format::kGroup4 ? kGroupSize : 1;
+  const int hidden = round_up(shape.hidden, step),
+            intermediate = round_up(shape.intermediate, step);
+  Problem p;
+  p.seed = seed;
+  p.spec = {format,
+            shape.experts,
+            hidden,
+            intermediate,
+            Activation(random.below(4)),
+            group_code(random.among({Dtype::kFloat16, Dtype::kBfloat16}))};
+  p.weight_type = kDtypes[random.below(3)];
+  p.dtype = kDtypes[random.below(3)];
+  for (int slot = 0; slot < shape.experts && format != Format::kGroup4; ++slot) {
+    auto draw = [&](int columns) {
+      return random.values(hidden * intermediate, 1 / std::sqrt(columns));
+    };
+    p.experts.push_back({draw(hidden), draw(hidden), draw(intermediate)});
+  }
+  if (random.below(2)) p.gate_bias = random.values(shape.experts * intermediate, 0.5);
+  if (random.below(2)) p.up_bias = random.values(shape.experts * intermediate, 0.5);
+  if (random.below(2)) p.down_bias = random.values(shape.experts * hidden, 0.25);
+
+  p.tokens = shape.tokens;
+  p.top_k = shape.top_k;
+  p.x = rounded(random.values(p.tokens * hidden), p.dtype);
+  if (random.below(3) == 0) p.accumulate_into = rounded(random.values(p.x.size(), 0.25), p.dtype);
+  for (int i = 0; i < p.tokens * p.top_k; ++i) {
+    const bool is_hole = i % p.top_k > 0 && random.below(8) == 0;
+    p.ids.push_back(is_hole ? random.among({-1, shape.experts}) : random.below(shape.experts));
+    p.routing_weights.push_back(is_hole ? NAN : (1 + random.below(8)) / 8.0);
+  }
+  return p;
+}
+
+Problem golden_problem(Format format, const std::string& name, Values& y) {
+  const std::map<std::string, Activation> activations = {{"silu", Activation::kSilu},
+                                                         {"gelu", Activation::kGelu},
+                                                         {"gelu_tanh", Activation::kGeluTanh},
+                                                         {"gpt_oss", Activation::kGptOss}};
+  const std::map<std::string, Dtype> dtypes = {
+      {"float32", Dtype::kFloat32}, {"float16", Dtype::kFloat16}, {"bfloat16", Dtype::kBfloat16}};
+  const Golden golden("golden/expert_layer/data/" + name);
+  auto floats = [&](const char* tensor) {
+    return golden.has(tensor) ? golden.floats(tensor) : std::vector<float>();
+  };
+  auto whole = [&](const char* tensor) { return by_slot(floats(tensor), 1, {0}); };
+  const std::vector<int64_t> shape = golden.shape("gate");
+  const int sources = shape[0];
+  std::vector<int64_t> slots(sources);
+  std::iota(slots.begin(), slots.end(), 0);
+  if (golden.has("expert_map")) slots = golden.integers("expert_map");
+
+  Problem p;
+  p.spec = {format,
+            int(slots.size()),
+            int(shape[2]),
+            int(shape[1]),
+            activations.at(golden.field("params/activation")),
+            {}};
+  const std::vector<float> gate = floats("gate"), up = floats("up"), down = floats("down");
+  for (const int64_t source : slots) {
+    p.experts.push_back({by_slot(gate, sources, {source}), by_slot(up, sources, {source}),
+                         by_slot(down, sources, {source})});
+  }
+  p.gate_bias = by_slot(floats("gate_bias"), sources, slots);
+  p.up_bias = by_slot(floats("up_bias"), sources, slots);
+  p.down_bias = by_slot(floats("down_bias"), sources, slots);
+  p.accumulate_into = whole("accumulate_into");
+  p.tokens = golden.shape("expert_ids")[0];
+  p.top_k = golden.shape("expert_ids")[1];
+  p.dtype = dtypes.at(golden.dtype("x"));
+  p.x = whole("x");
+  p.routing_weights = whole("routing_weights");
+  p.ids = golden.integers("expert_ids");
+  y = whole("y");
+  return p;
+}
+
+std::unique_ptr<Layer> build(const Problem& p, const Path& path, std::shared_ptr<Pool> pool) {
+  auto layer = std::make_unique<Layer>(p.spec, path, pool);
+  const int hidden = p.spec.hidden, intermediate = p.spec.intermediate;
+  Random random(p.seed);
+  for (int slot = 0; slot < p.spec.experts; ++slot) {
+    if (p.spec.format == Format::kGroup4) {
+      const Dtype type = p.spec.code.scale_type;
+      const RandomGroups gate(random, intermediate, hidden, type),
+          up(random, intermediate, hidden, type);
+      const RandomGroups down(random, hidden, intermediate, type);
+      layer->pack(slot, gate.matrix(), up.matrix(), down.matrix());
+    } else {
+      const Dtype type = p.weight_type;
+      const Weights& w = p.experts[slot];
+      const Guarded gate(w.gate, type), up(w.up, type), down(w.down, type);
+      layer->pack(slot, FloatMatrix{gate.data(), type, hidden},
+                  FloatMatrix{up.data(), type, hidden},
+                  FloatMatrix{down.data(), type, intermediate});
+    }
+  }
+  const Guarded gate(p.gate_bias, Dtype::kFloat32), up(p.up_bias, Dtype::kFloat32);
+  const Guarded down(p.down_bias, Dtype::kFloat32);
+  layer->set_biases(p.gate_bias.empty() ? nullptr : gate.data<float>(),
+                    p.up_bias.empty() ? nullptr : up.data<float>(),
+                    p.down_bias.empty() ? nullptr : down.data<float>());
+  return layer;
+}
+
+Values run(const Layer& layer, const Problem& p, Call call) {
+  call.accumulate = !p.accumulate_into.empty();
+  const Guarded x(p.x, p.dtype), weights(p.routing_weights, Dtype::kFloat32);
+  const Guarded out(call.accumulate ? p.accumulate_into : Values(p.x.size(), NAN), p.dtype);
+  const bool is_wide = p.seed % 2 == 0;
+  const Guarded ids(p.ids.size() * (is_wide ? 8 : 4));
+  if (is_wide) std::copy(p.ids.begin(), p.ids.end(), ids.data<int64_t>());
+  if (!is_wide) std::copy(p.ids.begin(), p.ids.end(), ids.data<int32_t>());
+
+  call.x = x.data();
+  call.out = out.data();
+  call.dtype = p.dtype;
+  call.routing.tokens = p.tokens;
+  call.routing.top_k = p.top_k;
+  call.routing.ids = ids.data();
+  call.routing.ids_are_64_bit = is_wide;
+  call.routing.weights = weights.data();
+  forward(layer, call);
+  return out.values(p.dtype);
+}
+
+std::vector<Weights> unpacked(const Layer& layer) {
+  const size_t bytes = sizeof(float) * layer.spec.hidden * layer.spec.intermediate;
+  std::vector<Weights> experts;
+  for (int slot = 0; slot < layer.spec.experts; ++slot) {
+    const Guarded gate(bytes), up(bytes), down(bytes);
+    layer.unpack(slot, gate.data<float>(), up.data<float>(), down.data<float>());
+    experts.push_back(
+        {gate.values(Dtype::kFloat32), up.values(Dtype::kFloat32), down.values(Dtype::kFloat32)});
+  }
+  return experts;
+}
+
+std::vector<uint8_t> exported(const Layer& layer) {
+  std::vector<uint8_t> bytes;
+  for (int slot = 0; slot < layer.spec.experts; ++slot) {
+    const size_t gate_up = layer.gate_up.expert_bytes(), both = gate_up + layer.down.expert_bytes();
+    const Guarded expert(both);
+    layer.export_expert(slot, expert.data(), expert.data() + gate_up);
+    bytes.insert(bytes.end(), expert.data(), expert.data() + both);
+  }
+  return bytes;
+}
+
+double activated(Activation activation, double gate, double up) {
+  auto sigmoid = [](double z) { return 1 / (1 + std::exp(-z)); };
+  switch (activation) {
+    case Activation::kSilu:
+      return gate * sigmoid(gate) * up;
+    case Activation::kGelu:
+      return gate * std::erfc(-gate / std::sqrt(2.0)) / 2 * up;
+    case Activation::kGeluTanh:
+      return gate * sigmoid(std::sqrt(8 / M_PI) * (gate + 0.044715 * gate * gate * gate)) * up;
+    case Activation::kGptOss:
+      gate = std::min(gate, 7.0);
+      return gate * sigmoid(1.702 * gate) * (std::clamp(up, -7.0, 7.0) + 1);
+  }
+  return NAN;
+}
+
+Values reference(const Problem& p, const std::vector<Weights>& experts) {
+  const int hidden = p.spec.hidden, intermediate = p.spec.intermediate;
+  Values y = p.accumulate_into.empty() ? Values(p.x.size()) : p.accumulate_into;
+  for (size_t i = 0; i < p.ids.size(); ++i) {
+    const int slot = p.ids[i], first = i / p.top_k * hidden;
+    if (slot < 0 || slot == p.spec.experts) continue;
+    Values h = project(experts[slot].gate, &p.x[first], hidden, p.gate_bias, slot);
+    const Values up = project(experts[slot].up, &p.x[first], hidden, p.up_bias, slot);
+    for (int j = 0; j < intermediate; ++j) h[j] = activated(p.spec.activation, h[j], up[j]);
+    const Values down = project(experts[slot].down, h.data(), intermediate, p.down_bias, slot);
+    for (int j = 0; j < hidden; ++j) y[first + j] += p.routing_weights[i] * down[j];
+  }
+  return y;
+}
+
+std::string inaccuracy(const Problem& p, const Values& y, const Values& expected,
+                       bool is_of_original_weights) {
+  const bool is_narrow = std::min(p.spec.hidden, p.spec.intermediate) < 64;
+  const auto& tolerances = kLayerTolerances[int(p.spec.format)][int(p.dtype)];
+  return inaccuracy(y, expected, p.spec.hidden, tolerances[is_of_original_weights][is_narrow]);
+}
+
+bool same_bits(const Values& a, const Values& b) {
+  return a.size() == b.size() &&
+         (a.empty() || !std::memcmp(a.data(), b.data(), a.size() * sizeof a[0]));
+}
+
+}  // namespace moekit::testing
