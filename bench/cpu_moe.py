@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import os
 from collections.abc import Callable
 
@@ -14,7 +15,7 @@ from moekit.bench.cpu_layer import results
 from moekit.bench.cpu_layer.plan import Plan
 from moekit.bench.cpu_layer.session import Session
 from moekit.bench.harness import display, options
-from moekit.bench.harness.records import Record, Recorder
+from moekit.bench.harness.records import Record, Recorder, raise_if_wrong
 from moekit.bench.harness.timing import Schedule
 from moekit.bench.peers import ggml, ggml_build, kt_kernel, torch_loop
 from moekit.bench.peers.engine import FORMATS, Setup, Variants
@@ -97,8 +98,7 @@ def _peers(isas: list[str]) -> dict[str, Callable[[Setup], Variants]]:
         "ggml": functools.partial(ggml.variants, target=target, scheduler=_GGML_SCHEDULER.value),
         "kt_kernel": kt_kernel.variants,
     }
-    names = options.choices(_PEERS, [*known, "none"]) if _PEERS.value else []
-    return {name: known[name] for name in names if name != "none"}
+    return {name: known[name] for name in options.any_of(_PEERS, known)}
 
 
 def _plan() -> Plan:
@@ -124,14 +124,20 @@ def _plan() -> Plan:
     )
 
 
-def _pools() -> list[CpuPool]:
+def _pool_makers() -> list[Callable[[], CpuPool]]:
     nodes = options.integers(_NUMA_NODES, minimum=0) or None
     per_node = options.integers(_THREADS_PER_NODE, distinct=False) or None
     counts: list[int | None] = [*options.integers(_THREADS)]
+    makers: list[Callable[[], CpuPool]] = [
+        functools.partial(CpuPool, count, numa_nodes=nodes, threads_per_node=per_node)
+        for count in counts or [None]
+    ]
     try:
-        return [CpuPool(n, numa_nodes=nodes, threads_per_node=per_node) for n in counts or [None]]
+        for make in makers:
+            make()
     except ValueError as error:
         raise _cli.UsageError(str(error)) from error
+    return makers
 
 
 def _synthetic_sources(plan: Plan) -> list[Source]:
@@ -179,28 +185,25 @@ def _model_source(plan: Plan, name: str) -> Source:
 def main(argv: list[str]) -> None:
     options.refuse_arguments(argv)
     _apply_hardware()
-    plan, pools = _plan(), _pools()
+    plan, pool_makers = _plan(), _pool_makers()
     recorder = Recorder("cpu_moe", _output())
     sources = [_model_source(plan, _MODEL.value)] if _MODEL.value else _synthetic_sources(plan)
     records: list[Record] = []
-    for pool in pools:
-        session = Session(plan, pool, recorder)
-        for workload, format in ((s(format), format) for s in sources for format in plan.formats):
+    for make_pool in pool_makers:
+        session = Session(plan, make_pool, recorder)
+        for source, format in itertools.product(sources, plan.formats):
+            workload = source(format)
             found = session.run(workload, format)
             gc.collect()  # One format's weights must be gone before the next is packed.
             print(
                 f"\n{workload.name} ({workload.shape}), {format}, "
-                f"layers: {len(workload.layers)}, threads: {pool.threads}"
+                f"layers: {len(workload.layers)}, threads: {session.threads}"
             )
             print(results.table(found), flush=True)
             records += found
-    if len(pools) > 1:
+    if len(pool_makers) > 1:
         print(f"\nspeed by thread count\n{results.scaling_table(records)}")
-    for record in records:
-        if record["status"] == "wrong":
-            raise _cli.WrongResult(
-                f"{record['implementation']} in {record['test_name']}: {record['reason']}"
-            )
+    raise_if_wrong(records)
 
 
 if __name__ == "__main__":

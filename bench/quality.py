@@ -20,9 +20,7 @@ from moekit.bench.peers import ggml, ggml_build
 from moekit.bench.peers.engine import Setup, Unavailable
 from moekit.bench.workload import Batch
 
-_MODEL = flags.DEFINE_string(
-    "model", "ibm-granite/granite-3.1-1b-a400m-instruct", "A Hugging Face name or a folder."
-)
+_MODEL = flags.DEFINE_string("model", real_model.DEFAULT_MODEL, "A Hugging Face name or a folder.")
 _QUANT_MODE = flags.DEFINE_list("quant_mode", "int8,int4", "Formats: bf16, int8, int4.")
 _TOKENS = flags.DEFINE_integer("tokens", 2048, "Tokens of text to judge on.", lower_bound=1)
 _CONTEXT = flags.DEFINE_integer("context", 256, "Tokens in each sequence.", lower_bound=1)
@@ -137,7 +135,7 @@ def _cells(summary: dict[str, float | None], key: str, digits: int) -> str:
 def main(argv: list[str]) -> None:
     options.refuse_arguments(argv)
     formats = options.choices(_QUANT_MODE, _GGML_TYPES)
-    with_ggml = "ggml" in options.choices(_PEERS, ("ggml", "none"))
+    with_ggml = "ggml" in options.any_of(_PEERS, ["ggml"])
     recorder, cache = Recorder("quality", _output()), _cache_folder()
     text = Path(_TEXT.value) if _TEXT.value else real_model.SAMPLE_TEXT
     model = real_model.RealModel(_MODEL.value)

@@ -15,6 +15,7 @@ from moekit.bench.peers import torch_loop
 from moekit.bench.shapes import Shape
 from moekit.bench.workload import Batch, LayerWeights
 
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SAMPLE_TEXT = Path(__file__).parent / "sample_text.txt"
 
 # (layer index, float32 inputs) -> the experts' output

@@ -33,7 +33,7 @@ class Plan:
         """Enough layers that a weight has left the cache by the time it is used again."""
         if self.layer_count:
             return self.layer_count
-        nbytes = _layer_nbytes(shape, format)
+        nbytes = layer_nbytes(shape, format)
         wanted = ceilings.uncached_bytes() / nbytes
         if real_routing:  # Neighbouring tokens may choose the same experts.
             one_token = nbytes * shape.top_k / shape.num_experts
@@ -49,7 +49,7 @@ class Plan:
     def require_memory(self, name: str, shape: Shape, format: str, layers: int) -> None:
         """For moekit alone: a peer that does not fit beside it is skipped."""
         tokens = max(self.token_counts)
-        weights = len(self.isas) * layers * _layer_nbytes(shape, format)
+        weights = len(self.isas) * layers * layer_nbytes(shape, format)
         # The routing draws, and x with an output for each layer and the check's copies.
         batches = tokens * (8 * shape.num_experts + 2 * shape.hidden_size * (layers + 4))
         chunk = min(tokens, self.max_len) * shape.top_k
@@ -65,5 +65,5 @@ class Plan:
             )
 
 
-def _layer_nbytes(shape: Shape, format: str) -> int:
+def layer_nbytes(shape: Shape, format: str) -> int:
     return packed_nbytes(format, shape.num_experts, shape.hidden_size, shape.intermediate_size)

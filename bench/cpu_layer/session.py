@@ -1,14 +1,16 @@
-"""Runs a plan's cases on one pool."""
+"""Runs a plan's cases with one number of threads."""
 
 import itertools
 import time
 from collections.abc import Callable
 
+from moekit._cli import UsageError
 from moekit.bench.cpu_layer import autotune, contest, layer, results
 from moekit.bench.cpu_layer.check import Checker
 from moekit.bench.cpu_layer.contest import Entry
-from moekit.bench.cpu_layer.plan import Plan
+from moekit.bench.cpu_layer.plan import Plan, layer_nbytes
 from moekit.bench.harness import ceilings, display
+from moekit.bench.harness.machine import cpu_cache_bytes
 from moekit.bench.harness.records import Recorder
 from moekit.bench.harness.schema import OURS, Record
 from moekit.bench.harness.timing import Schedule, measure
@@ -16,20 +18,26 @@ from moekit.bench.peers.engine import Setup, Unavailable, Variants
 from moekit.bench.workload import Workload
 from moekit.kernels.cpu_moe import CpuPool, Tiling, tuning
 
+_SAFE_CACHE_MULTIPLE = 4
+
 
 class Session:
-    def __init__(self, plan: Plan, pool: CpuPool, recorder: Recorder) -> None:
-        self._plan, self._pool, self._recorder = plan, pool, recorder
+    def __init__(self, plan: Plan, make_pool: Callable[[], CpuPool], recorder: Recorder) -> None:
+        self._plan, self._make_pool, self._recorder = plan, make_pool, recorder
+        pool = make_pool()
+        self.threads = pool.threads
         probes = ceilings.cpu_read(pool)
         heat = Schedule(seconds=plan.schedule.seconds / 2, rounds=3)
         timings = measure(ceilings.contenders(probes), heat, label="finding the fastest read")
         self._read_probe = min(probes, key=lambda probe: timings[probe].median)
 
     def run(self, workload: Workload, format: str) -> list[Record]:
-        plan, pool = self._plan, self._pool
+        # A new pool, since scratch belongs to the pool and only grows.
+        plan, pool = self._plan, self._make_pool()
         threads = plan.threads_for_peers(pool.threads)
         setup = Setup(workload.layers, format, threads, max(plan.token_counts))
         start = time.perf_counter()
+        _warn_if_cached(workload, format)
         checker = Checker(workload, format)
         ours = [layer.Layer(setup, pool, isa, plan.max_len, plan.tiles) for isa in plan.isas]
         entries = [entry for engine in ours for entry in self._own_entries(engine, workload)]
@@ -53,8 +61,7 @@ class Session:
             record["status"] == "wrong" and record["implementation"] == OURS for record in records
         ):
             for engine in ours:
-                path = tuning.save_tuning(engine.layers[0], engine.tiling)
-                display.note(f"saved {engine.tiling} in {path}")
+                _save_tuning(engine)
         display.note(f"{ready - start:.1f} s to set up, {time.perf_counter() - ready:.1f} s to run")
         return records
 
@@ -68,6 +75,23 @@ class Session:
             untuned = {f"{engine.isa} untuned": engine.with_tiling(Tiling(**plan.tiles))}
             entries.append(Entry(OURS, untuned, {**settings, "tuned": False}))
         return entries
+
+
+def _warn_if_cached(workload: Workload, format: str) -> None:
+    nbytes, cache = len(workload.layers) * layer_nbytes(workload.shape, format), cpu_cache_bytes()
+    if nbytes < _SAFE_CACHE_MULTIPLE * cache:
+        display.note(
+            f"warning: the layers hold {display.size(nbytes)} and the cache {display.size(cache)}, "
+            "so some reads may not come from memory"
+        )
+
+
+def _save_tuning(engine: layer.Layer) -> None:
+    try:
+        path = tuning.save_tuning(engine.layers[0], engine.tiling)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"found {engine.tiling}, but cannot save it: {error}") from error
+    display.note(f"saved {engine.tiling} in {path}")
 
 
 def _peer_entry(name: str, variants: Callable[[Setup], Variants], setup: Setup) -> Entry:

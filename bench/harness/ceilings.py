@@ -54,10 +54,9 @@ def cpu_read(pool: "CpuPool") -> list[Probe]:
     # Imported here and below, so that timing a GPU does not need the native CPU module.
     from moekit.kernels.cpu_moe.ceilings import ReadProbe
 
-    nbytes = uncached_bytes()
-    probe = ReadProbe(pool, nbytes)
+    probe = ReadProbe(pool, uncached_bytes())
     return [
-        Probe(READ, nbytes / 1e9, Contender(functools.partial(probe, variant)))
+        Probe(READ, probe.nbytes / 1e9, Contender(functools.partial(probe, variant)))
         for variant in range(probe.variants)
     ]
 

@@ -83,6 +83,12 @@ def choices(flag: flags.FlagHolder[list[str]], known: Collection[str]) -> list[s
     return list(dict.fromkeys(_required(flag)))
 
 
+def any_of(flag: flags.FlagHolder[list[str]], known: Collection[str]) -> list[str]:
+    """Like `choices`, but an empty list or `none` chooses nothing."""
+    names = choices(flag, [*known, "none"]) if flag.value else []
+    return [name for name in names if name != "none"]
+
+
 def refuse_arguments(argv: list[str]) -> None:
     if argv[1:]:
         raise UsageError(f"unexpected argument {argv[1]!r}; flags are written --name=value")

@@ -7,11 +7,11 @@ import math
 import os
 import statistics
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from moekit._cli import UsageError
+from moekit._cli import UsageError, WrongResult
 from moekit.bench.harness import machine
 from moekit.bench.harness.devices import Device
 from moekit.bench.harness.schema import SCHEMA_VERSION, Record, Status
@@ -71,6 +71,14 @@ class Recorder:
         if self._path is not None:
             _append(self._path, json.dumps(_finite(record), allow_nan=False).encode() + b"\n")
         return record
+
+
+def raise_if_wrong(records: Iterable[Record]) -> None:
+    """Call it last, so that one wrong result does not cost the others their times."""
+    for record in records:
+        if record["status"] == "wrong":
+            where = f"{record['implementation']} in {record['test_name']}"
+            raise WrongResult(f"{where}: {record['reason']}")
 
 
 def _name_part(item: tuple[str, Any]) -> str:

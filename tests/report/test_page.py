@@ -76,6 +76,17 @@ def test_the_table_has_the_ratio_to_the_best_peer_and_no_time_for_a_wrong_result
     assert ["", "x", "wrong: NaN"] in [row.cells for row in table.rows]
 
 
+def test_no_ratio_is_taken_across_runs():
+    results = [result(run_id="a"), result(implementation="ggml", run_id="b")]
+    assert "vs best peer" not in tables.results_table(results).header
+
+
+def test_at_a_single_size_all_formats_share_a_panel():
+    stock = result(implementation="transformers", case={"quant_mode": "float32", "tokens": 1})
+    (panel,) = panels.time_against_size([result(), stock])
+    assert list(panel.series) == ["moekit int8", "transformers float32"]
+
+
 @pytest.mark.parametrize(
     ("new", "status", "said"),
     [

@@ -9,10 +9,10 @@ from typing import Any
 from moekit.tools.report.result import Result, describe, group, labels, varying
 
 # The first of these that a benchmark varies goes along the time plot's axis.
-_SIZE_KEYS = ("tokens", "elements", "batch", "num_experts", "threads")
+_SIZE_KEYS = ("tokens", "size_kib", "batch", "num_experts", "threads")
 _FORMAT_KEYS = ("quant_mode", "format", "dtype")
 # A named shape implies these.
-_SHAPE_KEYS = ("num_experts", "top_k", "hidden_size", "intermediate_size")
+_SHAPE_KEYS = {"num_experts": "E", "top_k": "K", "hidden_size": "H", "intermediate_size": "I"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Panel:
     title: str
     series: Mapping[str, Sequence[Point]]
     x_label: str = ""
+    y_label: str = ""
     # For a roofline: bytes a second, and operations a second by name.
     bandwidth: float | None = None
     peaks: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -41,20 +42,26 @@ def time_against_size(results: Sequence[Result]) -> list[Panel]:
 
     for kind in _kinds(timed):
         key = _size_key(kind)
-        for title, members in _facets(kind, {key}).items():
+        facets = _facets(kind, {key})
+        if not _has_line(facets, key):  # Bars, which have room for all formats side by side.
+            facets = _facets(kind, {key, *_FORMAT_KEYS})
+            for members in facets.values():
+                if len(set(map(_format, members))) > 1:
+                    names |= {r: _with_format(names[r], r) for r in members}
+        for title, members in facets.items():
             panels.append(Panel(title, _series(members, names, functools.partial(point, key)), key))
     return panels
 
 
 def error_against_speed(results: Sequence[Result]) -> list[Panel]:
     """At the smallest and the largest size, with all formats in one panel."""
-    judged = [result for result in results if result.seconds and result.error]
+    judged = [result for result in results if result.seconds and (result.error or result.kl)]
     names, panels = labels(judged), []
 
     def point(result: Result) -> Point:
         tag = result.record.get("variant") if not result.is_ours else None
-        tag = tag or next((result.case[key] for key in _FORMAT_KEYS if key in result.case), "")
-        return Point(result.seconds or 0, result.error or 0, str(tag))
+        tag = tag or _format(result)
+        return Point(result.seconds or 0, result.error or result.kl or 0, str(tag))
 
     for kind in _kinds(judged):
         key = _size_key(kind)
@@ -68,7 +75,8 @@ def error_against_speed(results: Sequence[Result]) -> list[Panel]:
                     name: list({found.tag: found for found in reversed(points)}.values())[::-1]
                     for name, points in _series(chosen, names, point).items()
                 }
-                panels.append(Panel(", ".join(filter(None, parts)), series))
+                measure = "relative error" if chosen[0].error else "KL from float32"
+                panels.append(Panel(", ".join(filter(None, parts)), series, y_label=measure))
     return panels
 
 
@@ -91,14 +99,14 @@ def roofline(results: Sequence[Result]) -> list[Panel]:
             for name in dict.fromkeys(name for result in members for name in result.peaks)
         }
         bandwidth = statistics.median(bandwidths) if bandwidths else None
-        panels.append(Panel(title, _series(members, names, point), "", bandwidth, peaks))
+        panels.append(Panel(title, _series(members, names, point), "", "", bandwidth, peaks))
     return panels
 
 
 def short_case(case: Mapping[str, Any], keys: Collection[str]) -> str:
     named = case.get("shape") not in (None, "custom")
     return ", ".join(
-        value if isinstance(value, str) else f"{key}={value}"
+        value if isinstance(value, str) else f"{_SHAPE_KEYS.get(key, key)}={value}"
         for key, value in case.items()
         if key in keys and value is not None and not (named and key in _SHAPE_KEYS)
     )
@@ -119,10 +127,21 @@ def _size_key(results: Sequence[Result]) -> str:
     usable = [key for key in results[0].case if all(_size(result, key) for result in results)]
     known = [key for key in _SIZE_KEYS if key in usable]
     for key in (*known, *usable):
-        for members in _facets(results, {key}).values():
-            if len({_size(result, key) for result in members}) > 1:
-                return key
+        if _has_line(_facets(results, {key}), key):
+            return key
     return known[0] if known else ""
+
+
+def _has_line(facets: Mapping[str, Sequence[Result]], key: str) -> bool:
+    return any(len({_size(result, key) for result in members}) > 1 for members in facets.values())
+
+
+def _format(result: Result) -> str:
+    return str(next((result.case[key] for key in _FORMAT_KEYS if key in result.case), ""))
+
+
+def _with_format(name: str, result: Result) -> str:
+    return name if _format(result) in name else f"{name} {_format(result)}"
 
 
 def _facets(results: Sequence[Result], free: Collection[str]) -> dict[str, list[Result]]:

@@ -13,7 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, YAxis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -145,7 +145,7 @@ def _paint_error(axes: Axes, panel: Panel, styles: Styles) -> None:
                 in_layout=False,
             )
     _label(axes.xaxis, ticker.EngFormatter("s"))
-    axes.set(xlabel="median time (lower left is better)", ylabel="error of the worst row")
+    axes.set(xlabel="median time (lower left is better)", ylabel=panel.y_label)
 
 
 def _paint_roofline(axes: Axes, panel: Panel, styles: Styles) -> None:
@@ -186,7 +186,8 @@ def _label(axis: Axis, formatter: ticker.Formatter) -> None:
     if decades < 0.6:
         axis.set_major_locator(ticker.MaxNLocator(4))
     else:
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 1.7 else (1,)))
+        steps = (1, 2, 5) if decades < (2.5 if isinstance(axis, YAxis) else 1.5) else (1,)
+        axis.set_major_locator(ticker.LogLocator(subs=steps))
     axis.set_major_formatter(formatter)
     axis.set_minor_locator(ticker.NullLocator())
 

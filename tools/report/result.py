@@ -65,6 +65,7 @@ class Result:
     nbytes: float | None
     operations: float | None
     error: float | None
+    kl: float | None
     ceilings: dict[str, float]
 
     @classmethod
@@ -99,6 +100,8 @@ class Result:
             nbytes=number(record, "bytes"),
             operations=number(record, "operations"),
             error=number(record, "error"),
+            # Rounding can leave the KL of equal models just below zero.
+            kl=kl if isinstance(kl := record.get("kl"), float) and 0 < kl < _LARGEST else None,
             ceilings={name: rate for name in ceilings if (rate := number(ceilings, name))},
         )
 

@@ -11,6 +11,8 @@ from moekit.tools.report.result import Result, describe, group, labels, varying
 
 # Keys of single benchmarks that deserve a column, where the records have them.
 _EXTRA_COLUMNS = {
+    "tokens_per_second": "tokens/s",
+    "wire_bytes": "wire bytes",
     "kl": "KL",
     "top1_agreement": "top-1 agreement",
 }
@@ -37,13 +39,16 @@ def results_table(results: Sequence[Result]) -> Table:
     """Of one benchmark on one machine. Columns that no result fills are left out."""
     names, keys = labels(results), varying(result.case for result in results)
     cases = group(results, lambda result: describe(result.case))
-    fastest_peers = {
-        case: min((r.seconds for r in members if r.seconds and not r.is_ours), default=None)
-        for case, members in cases.items()
-    }
 
     def lead(result: Result) -> float | None:
-        return _ratio(fastest_peers[describe(result.case)], result.seconds, result.is_ours)
+        """Only over peers of the same run: a machine's speed drifts between runs."""
+        peers = [
+            peer.kernel_seconds
+            for peer in cases[describe(result.case)]
+            if not peer.is_ours and peer.record.get("run_id") == result.record.get("run_id")
+        ]
+        fastest = min(filter(None, peers), default=None)
+        return _ratio(fastest, result.kernel_seconds) if result.is_ours else None
 
     columns: dict[str, tuple[Callable[[Result], Any], Callable[[Any], str]]] = {
         "median": (lambda r: r.seconds, display.duration),
@@ -101,8 +106,8 @@ def _with_variant(name: str, result: Result) -> str:
     return name if variant in name else f"{name} ({variant})"
 
 
-def _ratio(top: float | None, bottom: float | None, wanted: bool = True) -> float | None:
-    return top / bottom if top and bottom and wanted else None
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top and bottom else None
 
 
 def _extra(key: str) -> Callable[[Result], Any]:
@@ -110,4 +115,6 @@ def _extra(key: str) -> Callable[[Result], Any]:
 
 
 def _plain(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
