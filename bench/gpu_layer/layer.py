@@ -59,7 +59,8 @@ class _Entry:
 
 def sweep(cases: Sequence[Case], run: Run, options: Options) -> list[Record]:
     limits = _ceilings(run)
-    print("Ceilings: " + ", ".join(f"{name} {rate:.0f}" for name, rate in limits.items()))
+    if limits:
+        print("Ceilings: " + ", ".join(f"{name} {rate:.0f}" for name, rate in limits.items()))
     records = []
     for case in cases:
         for name in options.passes:

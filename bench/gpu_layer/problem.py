@@ -133,4 +133,10 @@ def _compare_worst_rows(
     errors /= sizes.clamp(min=limit.floor * sizes.square().mean().sqrt())[:, None]
     sample = torch.linspace(0, len(sizes) - 1, _SAMPLED_ROWS, dtype=torch.float64).long()
     rows = torch.cat([errors.topk(4, dim=0).indices.flatten().cpu(), sample])
-    return compare(actual[rows], expected[rows], limit, dtype=dtype)
+    found = compare(actual[rows], expected[rows], limit, dtype=dtype)
+    if not (found.worst_row and found.worst_index):
+        return found
+    row, (place, column) = found.worst_row[0], found.worst_index
+    return dataclasses.replace(
+        found, worst_row=(int(rows[row]),), worst_index=(int(rows[place]), column)
+    )

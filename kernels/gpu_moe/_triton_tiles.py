@@ -31,7 +31,7 @@ _OTHER = {
 _FEW_ROWS = Tiles(16, 64, 128, 4, 3)
 _FLOAT32 = Tiles(64, 64, 16, 4, 3)
 # The interpreter pays for each operation, however small.
-_INTERPRETER = Tiles(32, 64, 64, 4, 1)
+_INTERPRETER = Tiles(64, 128, 64, 4, 1)
 
 
 @functools.cache

@@ -1,0 +1,91 @@
+"""The benchmark, on the CPU with tiny sizes."""
+
+import json
+
+import pytest
+import torch
+from absl import flags
+from absl.testing import flagsaver
+
+from moekit import _cli
+from moekit.bench import gpu_moe
+from moekit.bench.gpu_layer import layer
+from moekit.bench.peers import torch_moe
+from moekit.golden import loader
+from tests.gpu_moe.layers import assert_right, to_tensors, train
+
+TINY = "--device=cpu --hidden_size=64 --batch_size=2 --seq_len=150 --top_k=2 --warmup=0 --reps=1"
+
+
+@pytest.fixture
+def bench(tmp_path):
+    def run(arguments):
+        output = tmp_path / "records.jsonl"
+        with flagsaver.flagsaver(), pytest.raises(SystemExit) as stop:
+            _cli.run(gpu_moe.main, ["gpu_moe", *arguments.split(), f"--output={output}"])
+        lines = output.read_text().splitlines() if output.exists() else []
+        return stop.value.code, [json.loads(line) for line in lines]
+
+    return run
+
+
+def test_the_defaults_are_the_ones_users_know():
+    defaults = {"hidden_size": 768, "num_hidden_layers": 8, "batch_size": 8, "seq_len": 512}
+    defaults |= {"top_k": 1, "experts": ["2", "4", "8", "16"], "warmup": 10, "reps": 20}
+    assert {name: flags.FLAGS[name].default for name in defaults} == defaults
+    assert flags.FLAGS["mode"].default == "sync-probe"
+
+
+def test_without_a_gpu_it_says_so_in_one_line(bench, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert bench("") == (2, [])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "needs a CUDA GPU" in line
+
+
+@pytest.mark.parametrize("flag", ["--experts=1", "--passes=back", "--tokens=0", "--cuda_graph"])
+def test_bad_flags(bench, flag):
+    assert bench(f"--mode=layer {TINY} {flag}") == (2, [])
+
+
+@pytest.mark.parametrize("peer", [torch_moe.masked, torch_moe.sorted_loop])
+def test_the_loops_match_the_goldens(peer):
+    def renamed(x, gate_up, down, expert_ids, routing_weights):
+        return peer(x, gate_up, down, expert_ids, routing_weights)
+
+    golden = loader.load("gpu_moe", "skewed").tensors
+    assert_right(train(to_tensors(golden, "cpu", torch.float32), renamed), golden, torch.float32)
+
+
+def test_running_out_of_memory_gets_a_row_and_the_sweep_goes_on(bench, capsys, monkeypatch):
+    def hungry(x, gate_up, *rest):
+        if len(gate_up) == 2:
+            raise torch.OutOfMemoryError
+        return torch_moe.sorted_loop(x, gate_up, *rest)
+
+    monkeypatch.setitem(layer._LAYERS, "sorted", hungry)
+    status, records = bench(f"--mode=layer {TINY} --experts=2,3")
+    assert status == 0
+    assert capsys.readouterr().out.count("skipped: out of memory") == 2
+    timed = [(r["case"]["num_experts"], r["implementation"]) for r in records if "median_us" in r]
+    first, second = [(2, "masked"), (2, "moekit")], [(3, "masked"), (3, "sorted"), (3, "moekit")]
+    assert timed == first * 2 + second * 2
+    assert {record["case"]["intermediate_size"] for record in records} == {128}
+
+
+def test_one_dropped_token_is_wrong_and_gets_no_time(bench, monkeypatch):
+    def dropping(*arguments):
+        return torch_moe.masked(*arguments).index_fill(0, torch.tensor([2]), 0)
+
+    monkeypatch.setitem(layer._LAYERS, "moekit", dropping)
+    status, records = bench(f"--mode=layer {TINY} --experts=2 --implementations=moekit")
+    assert status == 1
+    assert [(r["status"], "median_us" in r) for r in records] == [("wrong", False)] * 2
+    assert "in row [2]" in records[0]["reason"]
+
+
+def test_dispatch_mode(bench):
+    status, records = bench(f"--mode=dispatch {TINY} --shape=granite-1b")
+    assert status == 0
+    assert [record["status"] for record in records] == ["ok"] * 6
+    assert (records[0]["case"]["num_experts"], records[0]["case"]["hidden_size"]) == (32, 64)
