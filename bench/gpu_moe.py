@@ -17,14 +17,18 @@ from moekit.bench.gpu_layer import layer, rows, sync_probe
 from moekit.bench.gpu_layer.problem import Case, Run
 from moekit.bench.harness import options
 from moekit.bench.harness.devices import Device
-from moekit.bench.harness.records import Record, Recorder
+from moekit.bench.harness.records import Record, Recorder, raise_if_wrong
 from moekit.bench.harness.timing import Schedule
 from moekit.bench.shapes import SHAPES, Shape
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-_MODE = flags.DEFINE_enum("mode", "sync-probe", ["sync-probe", "layer", "dispatch"], "What to time.")
-_SHAPE = flags.DEFINE_enum("shape", None, list(SHAPES), "A model's sizes. Size flags override them.")
+_MODE = flags.DEFINE_enum(
+    "mode", "sync-probe", ["sync-probe", "layer", "dispatch"], "What to time."
+)
+_SHAPE = flags.DEFINE_enum(
+    "shape", None, list(SHAPES), "A model's sizes. Size flags override them."
+)
 _HIDDEN = flags.DEFINE_integer("hidden_size", 768, "H.", lower_bound=1)
 _WIDTH = flags.DEFINE_integer("intermediate_size", None, "I. If unset, twice H.", lower_bound=1)
 _LAYERS = flags.DEFINE_integer("num_hidden_layers", 8, "For the probe's estimate.", lower_bound=1)
@@ -82,9 +86,7 @@ def _measure() -> list[Record]:
 
 def main(argv: list[str]) -> None:
     options.refuse_arguments(argv)
-    for record in _measure():
-        if record["status"] == "wrong":
-            raise _cli.WrongResult(f"{record['implementation']}: {record['reason']}")
+    raise_if_wrong(_measure())
 
 
 if __name__ == "__main__":

@@ -157,7 +157,9 @@ def _prepare(
     ours = entry.name.startswith("moekit")
     try:
         step = inputs.bind(_build(entry, case, options), train="d_x" in reference)
-        entry.error, entry.reason = judge(step(), reference, run.dtype, 1.0 if ours else _PEER_SLACK)
+        entry.error, entry.reason = judge(
+            step(), reference, run.dtype, 1.0 if ours else _PEER_SLACK
+        )
         entry.costs = {} if run.device.is_cpu else footprint(step)
     except torch.OutOfMemoryError:
         entry.reason = _OUT_OF_MEMORY
@@ -200,7 +202,10 @@ def _row(record: Record, fastest_peer_us: float | None) -> list[str]:
         *(display.duration(record[key] / 1e6) for key in ("median_us", "min_us", "max_us")),
         f"{record['flops_TFLOPS']:.1f}",
         f"{record['bandwidth_GBs']:.0f}" if record["bytes"] else "-",
-        *(display.size(record[key]) if key in record else "-" for key in ("peak_bytes", "kept_bytes")),
+        *(
+            display.size(record[key]) if key in record else "-"
+            for key in ("peak_bytes", "kept_bytes")
+        ),
         str(record.get("syncs", "-")),
         f"{record['error']:.4f}",
         f"{fastest_peer_us / record['median_us']:.2f}" if fastest_peer_us else "-",

@@ -91,4 +91,9 @@ def _row(record: Record) -> list[str]:
     if record["bytes"] is None:
         return [*names, *times, "-", "-"]
     rate = record["bytes"] / on_device / 1e3
-    return [*names, *times, f"{rate:.0f}", display.percent(rate / record["ceilings"][ceilings.COPY])]
+    return [
+        *names,
+        *times,
+        f"{rate:.0f}",
+        display.percent(rate / record["ceilings"][ceilings.COPY]),
+    ]

@@ -1,4 +1,4 @@
-"""--mode=sync-probe: what a launch and a wait cost here, and what that makes masked routing cost."""
+"""--mode=sync-probe: what a launch and a wait cost, and so what masked routing costs."""
 
 from collections.abc import Callable, Sequence
 

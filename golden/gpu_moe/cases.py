@@ -57,7 +57,10 @@ def draw(
     else:
         odds = np.arange(1.0, experts + 1) ** (3 if routing == "skewed" else 0)
         ids = np.argsort(rng.uniform(size=(tokens, experts)) * odds, kind="stable")[:, :top_k]
-    routes = {"expert_ids": ids.astype(np.int64), "routing_weights": weights.astype(np.float32)}
+    routes: dict[str, Array] = {
+        "expert_ids": ids.astype(np.int64),
+        "routing_weights": weights.astype(np.float32),
+    }
     return {**{name: _exact(values) for name, values in floats.items()}, **routes}
 
 

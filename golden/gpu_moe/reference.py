@@ -22,7 +22,9 @@ def _slopes(activation: str, gate: Array, up: Array) -> list[Array]:
     if activation == "silu":
         slope = (1 + (gate + np.sinh(gate)) / (1 + np.cosh(gate))) / 2
     elif activation == "gelu":
-        slope = _erfc(-gate / math.sqrt(2)) / 2 + gate * np.exp(-(gate**2) / 2) / math.sqrt(math.tau)
+        slope = _erfc(-gate / math.sqrt(2)) / 2 + gate * np.exp(-(gate**2) / 2) / math.sqrt(
+            math.tau
+        )
     else:
         scale = math.sqrt(2 / math.pi)
         tanh = np.tanh(scale * (gate + 0.044715 * gate**3))

@@ -11,7 +11,7 @@ from moekit.golden.arrays import to_dtype
 from moekit.golden.compare import Tolerance
 
 # The longest way, to the gradient of x, rounds the gate (which the activation amplifies by about
-# 1.4), the up projection, dy @ down, the pre-activations' gradient, each expert's share and the sum.
+# 1.4), the up projection, dy @ down, the pre-activations' gradient, each share and the sum.
 _GAIN = math.sqrt(1.4**2 + 5)
 # In float32 the error comes from long sums and approximate exponentials, not from storing.
 _FLOAT32_ERROR = 8 * 2.0**-23

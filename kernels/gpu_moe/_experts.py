@@ -15,6 +15,7 @@ BACKENDS = ("hopper", "triton", "decode", "torch")
 # Decode reads an expert once per slot, so it pays only while few slots share an expert.
 _DECODE_MAX_SLOTS = 32
 _DECODE_EXPERTS_PER_SLOT = 2
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def moe_experts(
@@ -67,15 +68,12 @@ def moe_experts(
     if torch.compiler.is_compiling() or type(x) not in _PLAIN or device_type == "meta":
         y = _forward_op(*inputs, expert_ids, activation, backend, keep)[0]
     elif keep:
-        y = _Experts.apply(*inputs, expert_ids, activation, backend)
+        y = _Experts.apply(*inputs, expert_ids, activation, backend, keep)
     elif backend == "decode":
         y = _passes.decode(*inputs, expert_ids, activation)
     else:
         y = _passes.forward(*inputs, expert_ids, activation, backend, False)[0]
     return y if len(shape) == 2 else y.view(shape)
-
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def check_activation(activation: str) -> None:
@@ -165,15 +163,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _passes.forward(*inputs, keep=True)
+        output = _passes.forward(*inputs)
         _save(ctx, inputs, output)
         return output[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = (dy, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[:6])
-        return (*_passes.backward(*arguments), None, None, None)
+        arguments: tuple[Any, ...] = (
+            dy,
+            *ctx.saved_tensors,
+            *ctx.options,
+            ctx.needs_input_grad[:6],
+        )
+        return (*_passes.backward(*arguments), None, None, None, None)
 
 
 @torch.library.custom_op("moekit::moe_experts", mutates_args=())

@@ -45,14 +45,20 @@ class MoE(nn.Module):
                 f"the router's hidden_size, num_experts and top_k are {sizes}, not {wanted}"
             )
         self.gate = router.to(**place)
-        self.experts = _Experts(num_experts, hidden_size, intermediate_size, activation, bias, place)
+        self.experts = _Experts(
+            num_experts, hidden_size, intermediate_size, activation, bias, place
+        )
         shared_size = num_shared_experts * intermediate_size
         self.shared_experts = (
-            _SharedExperts(hidden_size, shared_size, activation, bias, place) if shared_size else None
+            _SharedExperts(hidden_size, shared_size, activation, bias, place)
+            if shared_size
+            else None
         )
         self.aux_loss: Tensor | None = None
 
-    def forward(self, x: Tensor, *, return_aux_loss: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, *, return_aux_loss: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """With `return_aux_loss`, returns the loss too and leaves the attribute alone.
 
         Use that where a side effect would be lost: under reentrant or compiled checkpointing.
@@ -114,7 +120,9 @@ class _Experts(nn.Module):
         experts, hidden, width = self.down_proj.shape
         return f"{experts} x ({hidden} -> {width} -> {hidden}), {self.activation}"
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         """Also takes `N.{gate,up,down}_proj.{weight,bias}`. `state_dict` is torch's own copy."""
         errors: list[str] = args[-1]
         for name, parameter in self.named_parameters():

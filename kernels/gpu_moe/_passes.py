@@ -107,7 +107,9 @@ def backward(
     routing = Routing(table, weights.shape[0], weights.shape[1], down.shape[0])
     if routing.slots == 0:
         likes = x, gate_up, down, weights, gate_up[..., 0], down[..., 0]
-        return [t.new_zeros(t.shape) if need else None for t, need in zip(likes, needs, strict=True)]
+        return [
+            t.new_zeros(t.shape) if need else None for t, need in zip(likes, needs, strict=True)
+        ]
     gemms, dy = _gemms(backend), dy.contiguous()
     dx = d_gate_up = d_down = d_gate_up_bias = d_down_bias = None
     d_pre, weighted, d_weights = gemms.activation_grad(dy, down, pre, weights, routing, activation)

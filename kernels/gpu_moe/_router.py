@@ -65,7 +65,9 @@ class Router(nn.Module):
         self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
         self.scoring, self.renormalize, self.scale = scoring, renormalize, scale
         self.num_groups, self.top_groups, self.aux_loss_coef = num_groups, top_groups, aux_loss_coef
-        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
+        self.weight = nn.Parameter(
+            torch.empty(num_experts, hidden_size, device=device, dtype=dtype)
+        )
         self.bias = nn.Parameter(self.weight.new_empty(num_experts)) if bias else None
         selection_bias = self.weight.new_empty(num_experts, dtype=torch.float32)
         self.register_buffer(
@@ -110,7 +112,9 @@ class Router(nn.Module):
         scores = scores + self.e_score_correction_bias
         if self.top_groups == self.num_groups:
             return scores
-        groups = scores.view(*scores.shape[:-1], self.num_groups, self.num_experts // self.num_groups)
+        groups = scores.view(
+            *scores.shape[:-1], self.num_groups, self.num_experts // self.num_groups
+        )
         votes = groups.topk(min(_GROUP_VOTES, groups.shape[-1])).values.sum(-1)
         closed = torch.ones_like(votes, dtype=torch.bool)
         closed = closed.scatter(-1, votes.topk(self.top_groups).indices, False)
@@ -124,7 +128,9 @@ class Router(nn.Module):
         # Not bincount, which waits for the GPU to learn the size of its result.
         counts = ids.new_zeros(self.num_experts).scatter_add(0, ids, torch.ones_like(ids))
         tokens = max(shares.shape[0], 1)
-        return (counts / tokens * shares.sum(0)).sum() / tokens * self.num_experts * self.aux_loss_coef
+        return (
+            (counts / tokens * shares.sum(0)).sum() / tokens * self.num_experts * self.aux_loss_coef
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         """Keeps the selection bias in float32 when the module is cast."""

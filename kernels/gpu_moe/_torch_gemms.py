@@ -28,7 +28,9 @@ def _slopes(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
         return torch.ops.aten.silu_backward(up, gate), F.silu(gate)
     if activation == "gpt_oss":
         scaled = _GPT_OSS_ALPHA * gate.clamp(max=_GPT_OSS_LIMIT)
-        by_gate = torch.ops.aten.silu_backward(up.clamp(-_GPT_OSS_LIMIT, _GPT_OSS_LIMIT) + 1, scaled)
+        by_gate = torch.ops.aten.silu_backward(
+            up.clamp(-_GPT_OSS_LIMIT, _GPT_OSS_LIMIT) + 1, scaled
+        )
         by_up = F.silu(scaled) / _GPT_OSS_ALPHA
         return by_gate * (gate <= _GPT_OSS_LIMIT), by_up * (up.abs() <= _GPT_OSS_LIMIT)
     form = "tanh" if activation == "gelu_tanh" else "none"
@@ -62,7 +64,9 @@ def project(
     weights = weights if transpose else weights.mT
     result = inputs.new_empty(routing.slots, weights.shape[1])
     for expert, rows in _groups(routing):
-        result[rows] = F.linear(inputs[rows], weights[expert], None if bias is None else bias[expert])
+        result[rows] = F.linear(
+            inputs[rows], weights[expert], None if bias is None else bias[expert]
+        )
     return result
 
 
@@ -78,7 +82,9 @@ def activation_grad(
         hidden = activate(gate, up, activation)
         d_weights[slots] = (d_hidden * hidden).sum(-1)
         weighted[rows] = scale * hidden
-        d_pre[rows] = torch.cat([scale * d_hidden * s for s in _slopes(gate, up, activation)], dim=-1)
+        d_pre[rows] = torch.cat(
+            [scale * d_hidden * s for s in _slopes(gate, up, activation)], dim=-1
+        )
     return d_pre, weighted, d_weights.view(weights.shape).to(weights.dtype)
 
 

@@ -4,6 +4,8 @@ The row counts are known only on the GPU, so a grid has as many tiles as the wor
 and the spare ones return at once.
 """
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
@@ -39,7 +41,9 @@ def _activate(gate, up, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _find_tile(offsets, experts, N: tl.constexpr, BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
+def _find_tile(
+    offsets, experts, N: tl.constexpr, BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+):
     """Returns this program's expert, its first row, the expert's end and the index along N."""
     n_tiles: tl.constexpr = (N + BN - 1) // BN
     bins = tl.arange(0, BINS)
@@ -187,8 +191,12 @@ def weight_grad_kernel(
         rows = (first + tl.arange(0, BK)).to(tl.int64)
         real = rows < end
         sources = tl.load(tokens + rows, real, 0).to(tl.int64)
-        a = tl.load(by_token + sources[None, :] * M + ms[:, None], real[None, :] & (ms < M)[:, None], 0.0)
-        b = tl.load(by_row + rows[:, None] * N + ns[None, :], real[:, None] & (ns < N)[None, :], 0.0)
+        a = tl.load(
+            by_token + sources[None, :] * M + ms[:, None], real[None, :] & (ms < M)[:, None], 0.0
+        )
+        b = tl.load(
+            by_row + rows[:, None] * N + ns[None, :], real[:, None] & (ns < N)[None, :], 0.0
+        )
         sums = tl.dot(a, b, sums, input_precision="ieee")
     at = ns[None, :] * M + ms[:, None] if TRANSPOSE else ms[:, None] * N + ns[None, :]
     tl.store(result + expert * M * N + at, sums, (ms < M)[:, None] & (ns < N)[None, :])

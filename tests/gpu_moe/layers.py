@@ -36,7 +36,10 @@ def train(tensors, function=moe_experts, wanted=DIFFERENTIABLE, **options):
     leaves = {name: t.detach().requires_grad_() for name, t in tensors.items() if name in wanted}
     y = infer({**tensors, **leaves}, function, **options)
     grads = torch.autograd.grad(y, list(leaves.values()), tensors["dy"])
-    return {"y": y.detach(), **{f"d_{name}": grad for name, grad in zip(leaves, grads, strict=True)}}
+    return {
+        "y": y.detach(),
+        **{f"d_{name}": grad for name, grad in zip(leaves, grads, strict=True)},
+    }
 
 
 def assert_right(results, expected, dtype, *, stored_as=None):

@@ -61,7 +61,9 @@ class ModuleSuite:
         assert_close(ids, expected_ids.reshape(5, 9, top_k), EXACT)
         limit = tolerance("routing_weights", "float32")
         assert_close(weights.flatten(0, 1), expected_weights, limit, dtype=torch.float32)
-        assert loss.item() == pytest.approx(balancing_loss(expected_ids, probabilities, 0.5), rel=1e-5)
+        assert loss.item() == pytest.approx(
+            balancing_loss(expected_ids, probabilities, 0.5), rel=1e-5
+        )
         assert torch.autograd.grad(loss, router.weight)[0].any()
         assert router.eval()(x).aux_loss == 0
 
@@ -102,7 +104,9 @@ class ModuleSuite:
         x = self.tokens(33)
         ids, scales, _ = layer.gate(x)
         # The shared expert is a fourth that every token takes with weight 1.
-        ids, scales = (torch.nn.functional.pad(t, (0, 1), value=v) for t, v in ((ids, 3), (scales, 1)))
+        ids, scales = (
+            torch.nn.functional.pad(t, (0, 1), value=v) for t, v in ((ids, 3), (scales, 1))
+        )
         named = {f"{name}_bias": bias for name, bias in biases.items()}
         expected = expert_layer(x, ids, scales, stacked(**weights), 4, **named)
         assert_close(layer(x), expected, tolerance("y", self.dtype), dtype=self.dtype)

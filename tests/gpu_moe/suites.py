@@ -118,7 +118,9 @@ class ExpertsSuite:
     def test_autocast_computes_in_16_bits_and_gives_float32_gradients(self):
         arrays = random_layer(33, 3, 2, 64, 64, biases=True)
         with torch.autocast(self.device, self.dtype):
-            results = train(layers.to_tensors(arrays, self.device, torch.float32), backend=self.backend)
+            results = train(
+                layers.to_tensors(arrays, self.device, torch.float32), backend=self.backend
+            )
         assert_right(results, with_gradients(**arrays), self.dtype, stored_as=torch.float32)
         assert torch.equal(results["y"], infer(self.tensors(arrays), backend=self.backend).float())
 
@@ -211,7 +213,10 @@ class DispatchSuite:
         x = torch.randn(3, 4, 16, device=self.device, requires_grad=True)
         weights = torch.rand(3, 4, 3, device=self.device, requires_grad=True)
         results = []
-        for function in (round_trip, torch.compile(round_trip, fullgraph=True, backend="aot_eager")):
+        for function in (
+            round_trip,
+            torch.compile(round_trip, fullgraph=True, backend="aot_eager"),
+        ):
             y, counts = function(x, ids, weights)
             results.append([y, counts, *torch.autograd.grad(y.sum(), (x, weights))])
         assert all(map(torch.equal, *results))

@@ -27,7 +27,11 @@ def tensors():
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "gpt_oss"])
 def test_the_reference_gradients_are_the_slopes_of_its_output(activation):
     arrays = random_layer(6, 3, 2, 16, 8, activation=activation, biases=True)
-    grads, rng, step = with_gradients(**arrays, activation=activation), np.random.RandomState(1), 1e-6
+    grads, rng, step = (
+        with_gradients(**arrays, activation=activation),
+        np.random.RandomState(1),
+        1e-6,
+    )
     for name in set(arrays) - {"dy", "expert_ids"}:
         direction = rng.standard_normal(arrays[name].shape)
         moved = [{name: arrays[name].astype(float) + s * direction} for s in (step, -step)]

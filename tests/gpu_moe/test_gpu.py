@@ -47,7 +47,28 @@ class TestHopper(suites.ExpertsSuite):
     device, backend, dtypes = "cuda", "hopper", (BF16, torch.float16)
 
     def test_row_counts_round_every_tile_edge(self):
-        counts = [0, 1, 7, 8, 9, 15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 257, 2200]
+        counts = [
+            0,
+            1,
+            7,
+            8,
+            9,
+            15,
+            16,
+            17,
+            63,
+            64,
+            65,
+            127,
+            128,
+            129,
+            191,
+            192,
+            193,
+            256,
+            257,
+            2200,
+        ]
         arrays = random_layer(sum(counts), len(counts), 1, 136, 272)
         ids = np.repeat(np.arange(len(counts)), counts)
         arrays["expert_ids"][:, 0] = np.random.RandomState(0).permutation(ids)

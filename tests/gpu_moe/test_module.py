@@ -37,7 +37,9 @@ def test_bad_arguments_are_named(build, message):
 )
 def test_a_missing_misshapen_or_surplus_expert_is_named(key, value):
     shapes = {"gate": (4, 8), "up": (4, 8), "down": (8, 4)}
-    state = {f"experts.{e}.{n}_proj.weight": torch.ones(s) for n, s in shapes.items() for e in (0, 1)}
+    state = {
+        f"experts.{e}.{n}_proj.weight": torch.ones(s) for n, s in shapes.items() for e in (0, 1)
+    }
     state |= {"gate.weight": torch.ones(2, 8), f"experts.{key}.weight": value}
     with pytest.raises(RuntimeError, match=f"experts.{key}.weight"):
         MoE(8, 4, 2, 1).load_state_dict({k: v for k, v in state.items() if v is not None})
