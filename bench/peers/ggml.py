@@ -35,7 +35,7 @@ class Type:
     id: int
     block: int
     block_nbytes: int
-    repack: bool
+    repack: bool = dataclasses.field(compare=False)
 
 
 TYPES = {
@@ -43,8 +43,8 @@ TYPES = {
     "int8": {"Q8_0": Type(8, 32, 34, repack=True)},
     "int4": {
         "Q4_0": Type(2, 32, 18, repack=True),
-        "Q4_K": Type(12, 256, 144, repack=True),
         "IQ4_NL": Type(20, 32, 18, repack=True),
+        "Q4_K": Type(12, 256, 144, repack=True),
         # ggml's tiled product takes these two, but only in their plain layout.
         "Q4_K tiled": Type(12, 256, 144, repack=False),
         "IQ4_XS tiled": Type(23, 256, 136, repack=False),
@@ -86,10 +86,31 @@ def library(target: str = "native", scheduler: str | None = None) -> ctypes.CDLL
 
 def variants(setup: Setup, *, target: str = "native", scheduler: str | None = None) -> Variants:
     shim = library(target, scheduler)
+
+    # Some types take seconds a layer to quantise, and serve two variants in a row.
+    @functools.lru_cache(maxsize=1)
+    def quantized(type: Type) -> list[LayerWeights]:
+        convert = functools.partial(_quantize, shim, type)
+        tables = {layer: layer.map_rows(convert) for layer in set(setup.layers)}
+        return [tables[layer] for layer in setup.layers]
+
     return {
-        name: functools.partial(Ggml, setup, shim, type)
+        name: functools.partial(Ggml, setup, shim, type, quantized)
         for name, type in TYPES[setup.format].items()
     }
+
+
+def _quantize(shim: ctypes.CDLL, type: Type, rows: torch.Tensor) -> torch.Tensor:
+    row_nbytes = rows.shape[1] // type.block * type.block_nbytes
+    packed = torch.empty(len(rows), row_nbytes, dtype=torch.uint8)
+
+    def quantize(source: torch.Tensor, target: torch.Tensor) -> None:
+        source = source.float().contiguous()
+        shim.shim_quantize(type.id, source.data_ptr(), target.data_ptr(), *source.shape)
+
+    with ThreadPoolExecutor(machine.usable_cpus()) as workers:
+        list(workers.map(quantize, rows.split(_QUANTIZE_ROWS), packed.split(_QUANTIZE_ROWS)))
+    return packed
 
 
 class _Handle:
@@ -103,7 +124,13 @@ class _Handle:
 
 
 class Ggml(Engine):
-    def __init__(self, setup: Setup, shim: ctypes.CDLL, type: Type) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        shim: ctypes.CDLL,
+        type: Type,
+        quantized: Callable[[Type], list[LayerWeights]],
+    ) -> None:
         shape = setup.layers[0].shape
         if shape.hidden_size % type.block or shape.intermediate_size % type.block:
             raise Unavailable(f"needs H and I to be multiples of {type.block}")
@@ -113,8 +140,7 @@ class Ggml(Engine):
         scratch = 8 * setup.max_tokens * shape.top_k * (shape.hidden_size + shape.intermediate_size)
         require_memory(self.expert_nbytes * shape.num_experts * (len(setup.layers) + 1) + scratch)
         self._shim, self._type = shim, type
-        quantized = {layer: layer.map_rows(self._quantize) for layer in set(setup.layers)}
-        self._layers = [self._load(quantized[layer]) for layer in setup.layers]
+        self._layers = [self._load(layer) for layer in quantized(type)]
         self._pools = {n: _Handle(shim.shim_pool_new(n), shim.shim_pool_free) for n in self.threads}
         self._graphs: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionary()
 
@@ -149,19 +175,6 @@ class Ggml(Engine):
 
     def details(self, threads: int) -> dict[str, Any]:
         return {"peer_version": f"llama-cpp-python {ggml_build.VERSION}"}
-
-    def _quantize(self, rows: torch.Tensor) -> torch.Tensor:
-        type = self._type
-        row_nbytes = rows.shape[1] // type.block * type.block_nbytes
-        packed = torch.empty(len(rows), row_nbytes, dtype=torch.uint8)
-
-        def quantize(source: torch.Tensor, target: torch.Tensor) -> None:
-            source = source.float().contiguous()
-            self._shim.shim_quantize(type.id, source.data_ptr(), target.data_ptr(), *source.shape)
-
-        with ThreadPoolExecutor(machine.usable_cpus()) as workers:
-            list(workers.map(quantize, rows.split(_QUANTIZE_ROWS), packed.split(_QUANTIZE_ROWS)))
-        return packed
 
     def _load(self, layer: LayerWeights) -> _Handle:
         gate_up, down = layer.fused_copy()
