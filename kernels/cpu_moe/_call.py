@@ -40,8 +40,10 @@ def bind(
     if out is not None:
         cpu_tensor("out", out, (x.dtype,))
         shape("out", out, x_shape)
-        if not out.is_contiguous() or out.requires_grad:
-            raise ValueError("out must be contiguous and must not require a gradient")
+        if not out.is_contiguous():
+            raise ValueError("out must be contiguous")
+        if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
+            raise ValueError("out must not be a leaf that requires a gradient")
         torch.autograd.graph.increment_version(out)
     elif accumulate:
         raise ValueError("accumulate needs out")

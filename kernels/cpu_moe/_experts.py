@@ -132,7 +132,7 @@ class CpuExperts:
         else:
             y = self._run(x, expert_ids, routing_weights, out, accumulate)
         if (x.requires_grad or routing_weights.requires_grad) and torch.is_grad_enabled():
-            return y if out is not None else _op.NoGradient.apply(y, x, routing_weights)
+            y = _op.NoGradient.apply(y, x, routing_weights)
         return y
 
     def submit(

@@ -92,6 +92,8 @@ class CpuPool:
             else:
                 seats += [(index, cpus if pin is None and is_placed else [])] * count
         self._native = _native.Pool(seats, list(self._counts) if is_placed else [_ANY_NODE])
+        # A `moekit::ThreadPool*` for other native modules, valid while this pool lives.
+        self.address: int = self._native.address()
         self._executors: dict[int, ThreadPoolExecutor] = {}
 
     @property
@@ -101,11 +103,6 @@ class CpuPool:
     @property
     def threads_per_node(self) -> dict[int, int]:
         return dict(self._counts)
-
-    @property
-    def address(self) -> int:
-        """A `moekit::ThreadPool*` for another native module, valid while this pool lives."""
-        return int(self._native.address())
 
     def _submit(self, call: Callable[[], Result]) -> Future[Result]:
         # By process, since a forked child lacks its parent's thread.

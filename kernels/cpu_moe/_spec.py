@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import psutil
 import torch
 
 from moekit.kernels.cpu_moe import _checks, _native
@@ -61,8 +62,12 @@ class Spec:
 
     def allocate(self, pool: CpuPool, isa: str | None, borrowed: tuple[int, int] = (0, 0)) -> Any:
         """Makes the native layer, on its own memory unless addresses are `borrowed`."""
+        needed = 0 if any(borrowed) else self.num_experts * sum(self.expert_bytes)
         try:
-            return _native.Layer(
+            # The kernel would grant it, and kill the process once it was used.
+            if needed > psutil.virtual_memory().available:
+                raise MemoryError
+            return _native.make_layer(
                 FORMATS.index(self.format),
                 self.num_experts,
                 self.hidden_size,
@@ -75,7 +80,6 @@ class Spec:
                 *borrowed,
             )
         except MemoryError:
-            needed = self.num_experts * sum(self.expert_bytes)
             raise MemoryError(f"cannot allocate {needed:,} bytes for the packed experts") from None
 
 

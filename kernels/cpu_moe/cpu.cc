@@ -23,6 +23,14 @@ int64_t cache_size(int name, int64_t fallback) {
   return size > 0 ? size : fallback;
 }
 
+bool is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 // The builtin also checks that the operating system saves the feature's registers.
@@ -73,7 +81,7 @@ std::string lacks_neon_dotprod() {
 
 const Caches& caches() {
   static const Caches sizes = {cache_size(_SC_LEVEL1_DCACHE_SIZE, 32 << 10),
-                               cache_size(_SC_LEVEL2_CACHE_SIZE, 1 << 20)};
+                               cache_size(_SC_LEVEL2_CACHE_SIZE, 1 << 20), !is_intel()};
   return sizes;
 }
 

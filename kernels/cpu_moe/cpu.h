@@ -15,9 +15,12 @@ std::string lacks_avx512_bf16();
 std::string lacks_amx();
 std::string lacks_neon_dotprod();
 
-// One core's data caches, in bytes.
+// One core's data caches.
 struct Caches {
+  // In bytes.
   int64_t l1, l2;
+  // AMD's cores read fastest in one run, and Intel's from several pages at once.
+  bool prefer_one_run;
 };
 const Caches& caches();
 

@@ -12,6 +12,7 @@
 #include <string>
 #include <utility>
 
+#include "kernels/cpu_moe/cpu.h"
 #include "kernels/cpu_moe/wait.h"
 
 namespace moekit::cpu_moe {
@@ -144,11 +145,12 @@ class Chunk {
                 Span next) const {
     const Product product{matrix.strip(unit.expert, strip),
                           matrix.depth,
-                          &layer_.spec.code,
+                          layer_.spec.code,
                           panel,
                           unit.tokens,
                           desk.product,
                           next,
+                          prefetch_in_order_,
                           k_block_,
                           desk.expanded};
     (unit.uses_gemm ? layer_.kernels().gemm : layer_.kernels().stream)(product);
@@ -225,6 +227,7 @@ class Chunk {
 
   const Layer& layer_;
   const Call& call_;
+  const bool prefetch_in_order_ = caches().prefer_one_run;
   const int k_block_;
   const int64_t first_token_;
   const int tokens_;

@@ -19,7 +19,7 @@ class Matrix {
   };
 
   // With `borrowed`, which holds [expert][strip] and must outlive this, nothing is allocated.
-  Matrix(Format format, int experts, int strips, int columns, const Pool& pool, uint8_t* borrowed);
+  Matrix(Format format, int experts, int strips, int columns, Pool& pool, uint8_t* borrowed);
 
   uint8_t* strip(int expert, int index) const {
     const Slice* slice = slices_.data();

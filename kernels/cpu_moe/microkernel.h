@@ -30,6 +30,15 @@ struct RowTrailer {
   int32_t sum;
 };
 
+// In int4, further blocks follow, for an ISA that sums each block in 16 bits. They hold a word for
+// each block: where the sums of the first and second pair of every four values start, which cancels
+// kInt4Zero.
+constexpr unsigned kStartsPerBlock = kBlockBytes / 4;
+
+static constexpr ptrdiff_t pair_starts_offset(int blocks, unsigned block, ptrdiff_t stride) {
+  return (blocks + 1 + block / kStartsPerBlock) * stride + block % kStartsPerBlock * 4;
+}
+
 // The trailer of group4 has one of these for each 32 values.
 struct GroupTrailer {
   float scale;
@@ -43,7 +52,8 @@ constexpr int kGroupsPerBlock = kBlockBytes / sizeof(GroupTrailer);
 
 static constexpr int trailer_blocks(Format format, int depth) {
   if (format == Format::kGroup4) return divide_up(depth / kGroupSize, kGroupsPerBlock);
-  return format == Format::kBf16 ? 0 : 1;
+  if (format == Format::kInt4) return 1 + divide_up(depth / kBlockBytes, kStartsPerBlock);
+  return format == Format::kInt8;
 }
 
 // A row of floats. Null data reads as zeros.
@@ -61,12 +71,14 @@ struct Span {
 struct Product {
   const uint8_t* strip;
   int depth;
-  const GroupCode* code;
+  GroupCode code;
   const uint8_t* panel;
   int tokens;
   float* out;
   // The strip after this one, which the kernel pulls into the cache while it computes.
   Span next;
+  // Whether as one run, or as four at once.
+  bool prefetch_in_order;
   // gemm only: it takes this many columns at a time, and may expand them into `expanded`, which
   // holds kStripRows * k_block * value_bytes.
   int k_block;

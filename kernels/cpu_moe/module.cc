@@ -138,6 +138,8 @@ void bind_layer(py::module_& m) {
                      down_bytes(Format(format), hidden, intermediate));
   });
 
+  m.def("make_layer", &make_layer, WithoutGil());
+
   py::class_<Tiling>(m, "Tiling")
       .def(py::init<int, int, int, int, int, int, int>())
       .def_readonly("m_block", &Tiling::m_block)
@@ -154,7 +156,6 @@ void bind_layer(py::module_& m) {
       .def("check", &HostCall::check);
 
   py::class_<Layer, std::shared_ptr<Layer>>(m, "Layer")
-      .def(py::init(&make_layer))
       .def("isa", [](const Layer& layer) { return layer.path.name; })
       .def("nbytes", &Layer::nbytes)
       .def("placement", &placement)

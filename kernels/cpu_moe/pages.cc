@@ -12,8 +12,6 @@
 namespace moekit::cpu_moe {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
-
 // Preferred, not bound: a full node then spills over rather than killing the process.
 void prefer_node(void* data, size_t bytes, int node) {
   constexpr int kMaxNodes = 1024, kWordBits = 64;

@@ -8,6 +8,7 @@
 namespace moekit::cpu_moe {
 
 constexpr int kAnyNode = -1;
+constexpr size_t kHugePage = 2 << 20;
 
 class Pages {
  public:

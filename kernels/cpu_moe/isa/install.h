@@ -18,7 +18,7 @@ void install_all(Microkernels& kernels) {
   bf16.pack = pack_bf16;
   kernels_for(kernels, Format::kInt8).prepare = prepare_rotated<int8_range>;
   kernels_for(kernels, Format::kInt8).pack = pack_int8;
-  kernels_for(kernels, Format::kInt4).prepare = prepare_rotated<int4_range>;
+  kernels_for(kernels, Format::kInt4).prepare = prepare_int4<Isa>;
   kernels_for(kernels, Format::kInt4).pack = pack_int4<Isa>;
   kernels_for(kernels, Format::kGroup4).prepare = prepare_groups;
   kernels.activate = activate;

@@ -1,6 +1,8 @@
 // The two ways to multiply a strip by a panel, for any source and any kind of tile.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cpu_moe/isa/tile.h"
 
 namespace moekit::cpu_moe {
@@ -10,16 +12,26 @@ inline void clear_output(const Product& p) {
   for (int i = 0; i < p.tokens * kStripRows; i += kLanes) store(p.out + i, U32{});
 }
 
+// One token, with a whole line in registers, reads the strip exactly once.
+template <typename Sums, typename Lines>
+void follow(const Product& p, const Lines& source, int words) {
+  constexpr int kStrideBytes = kStrideWords * kLineBytes / (Lines::kDecodes ? 2 : 1);
+  const size_t head = source.lines - p.strip, steps = words / kStrideWords;
+  Follower<kStrideBytes / kCacheLine + 1> follower(p, steps, head, head + steps * kStrideBytes);
+  tile<Sums, 1, kLineVectors>(p, source, {0, words}, 0, 0, follower);
+}
+
 template <typename Tiles, typename Source>
 void stream(const Product& p) {
+  // Plain lines go as their base type, to share their tiles with gemm.
+  const std::conditional_t<Source::kDecodes, Source, PlainLines> source = Source(p);
   const int words = p.depth * Tiles::Sums::kValueBytes / 4;
-  Prefetcher prefetcher(p.next, int64_t{words / kBlockWords} * Tiles::steps_per_block(p.tokens));
   clear_output(p);
-  if constexpr (Source::kDecodes) {
-    Tiles::run(p, Source(p), {0, words}, prefetcher);
+  if (p.tokens == 1 && p.prefetch_in_order && Tiles::vectors_for(1) == kLineVectors) {
+    follow<typename Tiles::Sums>(p, source, words);
   } else {
-    // As the base type, to share its tiles with gemm.
-    Tiles::run(p, PlainLines(Source(p)), {0, words}, prefetcher);
+    Prefetcher prefetcher(p, int64_t{words / kBlockWords} * Tiles::steps_per_block(p.tokens));
+    Tiles::run(p, source, {0, words}, prefetcher);
   }
   Tiles::Sums::finish(p);
 }
@@ -45,7 +57,7 @@ void gemm(const Product& p) {
   const int words = p.depth * Tiles::Sums::kValueBytes / 4;
   const int block_words = p.k_block * Tiles::Sums::kValueBytes / 4;
   const int steps = Tiles::steps_per_block(p.tokens) + Source::kDecodes * kBlockWords / kStrideWords;
-  Prefetcher prefetcher(p.next, int64_t{words / kBlockWords} * steps);
+  Prefetcher prefetcher(p, int64_t{words / kBlockWords} * steps);
   clear_output(p);
   Source source(p);
   for (int begin = 0, count; begin < words; begin += count, source.skip(count, 0)) {

@@ -1,5 +1,5 @@
-// Spreads the prefetch of the next strip evenly over the work on this one, so that memory never
-// rests while a core computes.
+// Prefetchers spread their requests evenly over the work on a strip, so that memory never rests
+// while a core computes. A tile calls step() once a stride, and substep() four times within it.
 #pragma once
 
 #include "kernels/cpu_moe/isa/vector.h"
@@ -7,43 +7,72 @@
 namespace moekit::cpu_moe {
 namespace {
 
-#ifndef PF_STREAMS
-#define PF_STREAMS 4
-#endif
-#ifndef PF_HINT
-#define PF_HINT 2
-#endif
+constexpr int kCacheLine = 64, kToL1 = 3, kToL2 = 2;
+constexpr int kSubsteps = 4;
 
+template <int kLocality>
+MOEKIT_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
+}
+
+// Brings the whole next strip into the L2 cache.
 class Prefetcher {
  public:
-  // Covers `span` in `steps` calls of step().
-  Prefetcher(Span span, int64_t steps)
-      : position_(reinterpret_cast<uintptr_t>(span.data) << kFractionBits),
-        part_(round_up(span.bytes, kStreams * kCacheLine) / kStreams),
-        burst_(divide_up(part_, steps * kCacheLine)),
-        pace_(burst_ ? divide_up(part_ << kFractionBits, steps * burst_) : 0) {}
+  Prefetcher(const Product& p, int64_t steps)
+      : position_(reinterpret_cast<uintptr_t>(p.next.data) << kFractionBits) {
+    const int64_t part = round_up(p.next.bytes, kWays * kCacheLine) / kWays;
+    gap_ = p.prefetch_in_order ? kCacheLine : part;
+    burst_ = divide_up(part, steps * kCacheLine);
+    pace_ = burst_ ? divide_up(part << kFractionBits, steps * burst_) : 0;
+    if (p.prefetch_in_order) pace_ *= kWays;
+  }
 
   MOEKIT_INLINE void step() {
     for (int i = burst_; i > 0; --i, position_ += pace_) {
-      const uintptr_t address = position_ >> kFractionBits;
       MOEKIT_UNROLL
-      for (int stream = 0; stream < kStreams; ++stream) {
-        __builtin_prefetch(reinterpret_cast<const void*>(address + stream * part_), 0, PF_HINT);
+      for (int way = 0; way < kWays; ++way) {
+        prefetch<kToL2>((position_ >> kFractionBits) + way * gap_);
       }
     }
   }
+  MOEKIT_INLINE void substep(int) {}
 
  private:
-  // Hardware prefetchers follow each page on its own, so several at once keep more in flight.
-  static constexpr int kStreams = PF_STREAMS;
-  static constexpr int kCacheLine = 64;
+  static constexpr int kWays = 4;
   // Fixed point: a slow pace repeats a line, which costs less than a mispredicted branch.
   static constexpr int kFractionBits = 6;
 
   uintptr_t position_;
-  int64_t part_;
-  int burst_;
-  int64_t pace_;
+  int64_t burst_, gap_, pace_;
+};
+
+// For a strip that is read once, in order: stays a little ahead of the reads, on into the next
+// strip, and fills the L1 cache. kLines must cover the strip's bytes for each step.
+template <int kLines>
+class Follower {
+ public:
+  // `head` is what precedes the lines, and is read alongside them.
+  Follower(const Product& p, int64_t steps, size_t head, size_t bytes)
+      : pace_(divide_up(bytes, steps)),
+        position_(reinterpret_cast<uintptr_t>(p.strip) + smaller(head + kLead, bytes) - pace_),
+        end_(reinterpret_cast<uintptr_t>(p.strip) + bytes),
+        to_next_(reinterpret_cast<uintptr_t>(p.next.data ? p.next.data : p.strip) - end_) {}
+
+  MOEKIT_INLINE void step() {
+    position_ += pace_;
+    address_ = position_ + pace_ / 2 < end_ ? position_ : position_ + to_next_;
+  }
+  MOEKIT_INLINE void substep(int index) {
+    MOEKIT_UNROLL
+    for (int i = index * kLines / kSubsteps; i < (index + 1) * kLines / kSubsteps; ++i) {
+      prefetch<kToL1>(address_ + i * kCacheLine);
+    }
+  }
+
+ private:
+  static constexpr size_t kLead = 8192;
+
+  uintptr_t pace_, position_, end_, to_next_, address_ = 0;
 };
 
 }  // namespace

@@ -71,27 +71,27 @@ inline float int8_range(const float* values, int depth) {
 }
 
 // A 16-bit lane takes the first or second pair of every four values in a block: 32 products with
-// levels up to 63. So their positive values, and their negative ones, may sum to at most 520.
+// weights of at most 32. So the magnitudes of those values may sum to at most 1023.
 inline float int4_range(const float* values, int depth) {
   const float largest = largest_magnitude(values, depth);
   if (!is_usable(largest)) return largest;
-  // Summed as integers, whose order does not matter: positives low, negatives high.
-  constexpr int kUnit = 1024;
+  // Summed as integers, whose order does not matter.
+  constexpr int kUnit = 4096;
   const float to_units = kUnit / largest;
-  U16 worst{};
+  I32 worst{};
   for (int first = 0; first < depth; first += kDepthStep) {
-    U32 sums{};
+    I32 sums{};
     MOEKIT_UNROLL
     for (int i = 0; i < kStepVectors; ++i) {
-      const I32 units = round_to_int(load<F32>(values + first + i * kLanes) * to_units);
-      sums += units > 0 ? (U32)units : (U32)-units << 16;
+      sums += round_to_int((F32)magnitude_bits(load<F32>(values + first + i * kLanes)) * to_units);
     }
     sums = sum_lanes<4>(sums);
-    worst = larger(worst, (U16)(sums + swap_lanes<1>(sums)));
+    worst = larger(worst, sums + swap_lanes<1>(sums));
   }
-  const int32_t units = largest_lane((I32)larger((U32)worst >> 16, (U32)worst & 0xffff));
   // Each of the 32 values may have lost half a unit here, and may gain half a step in rounding.
-  return largest * larger(1.0f, (units + 16) * (127.0f / kUnit) / (520 - 16));
+  const int steps = (1023 - 16) * kUnit / (largest_lane(worst) + 16);
+  // A whole number of steps: one huge outlier rotates into values that all have this magnitude.
+  return largest * (127.0f / smaller(steps, 127));
 }
 
 template <float (*kRange)(const float*, int)>
@@ -100,6 +100,31 @@ void prepare_rotated(Row row, int columns, float* work, uint8_t* token, ptrdiff_
   rotate(row, columns, work);
   store(token + depth / kBlockBytes * stride,
         round_row(work, depth, kRange(work, depth), token, stride));
+}
+
+template <int kDistance = 1>
+MOEKIT_INLINE U16 sum_pairs(U16 pairs) {
+  if constexpr (kDistance >= kLanes) {
+    return pairs;
+  } else {
+    return sum_pairs<2 * kDistance>(pairs + (U16)swap_lanes<kDistance>((U32)pairs));
+  }
+}
+
+template <typename Isa>
+void prepare_int4(Row row, int columns, float* work, uint8_t* token, ptrdiff_t stride) {
+  prepare_rotated<int4_range>(row, columns, work, token, stride);
+  if constexpr (Isa::kPairSums) {
+    const int blocks = depth_of(columns) / kBlockBytes;
+    for (int block = 0; block < blocks; ++block) {
+      U32 sums{};
+      MOEKIT_UNROLL
+      for (int i = 0; i < kBlockBytes; i += kVectorBytes) {
+        sums = Isa::dot_pairs(sums, U8{} + kInt4Zero, load<U32>(token + block * stride + i));
+      }
+      store(token + pair_starts_offset(blocks, block, stride), ((U32)-sum_pairs((U16)sums))[0]);
+    }
+  }
 }
 
 inline void prepare_groups(Row row, int columns, float*, uint8_t* token, ptrdiff_t stride) {

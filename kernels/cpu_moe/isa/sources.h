@@ -72,7 +72,7 @@ struct Group4Lines : PairedLines {
 
   explicit Group4Lines(const Product& p) : PairedLines{lines_of<Format::kGroup4>(p)} {
     uint8_t repeated[kVectorBytes];
-    for (int i = 0; i < kVectorBytes; i += 16) std::memcpy(repeated + i, p.code->levels, 16);
+    for (int i = 0; i < kVectorBytes; i += 16) std::memcpy(repeated + i, p.code.levels, 16);
     table = load<U8>(repeated);
   }
   MOEKIT_INLINE void decode(int offset, U8& first, U8& second) const {

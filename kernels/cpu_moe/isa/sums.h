@@ -89,9 +89,16 @@ MOEKIT_INLINE U32 widen_small(U32 sum) {
 }
 
 template <typename Isa>
-struct Int4Sums : RowSums<kInt4Zero> {
+struct Int4Sums : RowSums<Isa::kPairSums ? 0 : kInt4Zero> {
   static constexpr int kRunWords = Isa::kPairSums ? kBlockWords : kAnyLength;
 
+  static MOEKIT_INLINE U32 start(const Place& place) {
+    if constexpr (!Isa::kPairSums) return U32{};
+    const Product& p = place.product;
+    const ptrdiff_t offset = pair_starts_offset(
+        p.depth / kBlockBytes, unsigned(place.word) / kBlockWords, panel_stride(p.tokens));
+    return broadcast_word(p.panel + offset + ptrdiff_t{place.token} * kBlockBytes);
+  }
   static MOEKIT_INLINE U32 add(U32 sum, U8 line, U32 word) {
     return add_small<Isa>(sum, line, word);
   }
@@ -120,7 +127,7 @@ struct GroupSums {
   }
   static MOEKIT_INLINE F32 line_scales(const Product& p, int word, int offset) {
     const uint8_t* scales = p.strip + (word / kRunWords * kStripRows + offset / 4) * 2;
-    if (p.code->scale_type == Dtype::kFloat16) return load_float16(scales);
+    if (p.code.scale_type == Dtype::kFloat16) return load_float16(scales);
     return load_floats(scales, Dtype::kBfloat16);
   }
   static MOEKIT_INLINE void flush(Sum sum, const Place& place, F32 scales) {

@@ -8,7 +8,7 @@ namespace moekit::cpu_moe {
 namespace {
 
 // A tile prefetches, and may flush, once for this many words.
-constexpr int kStrideWords = kBlockWords / 2;
+constexpr int kStrideWords = 2 * kSubsteps;
 
 struct WordRange {
   int begin, end;
@@ -40,14 +40,14 @@ MOEKIT_INLINE void add_two_words(typename Sums::Sum (&sums)[kChains][kTokens][kV
 }
 
 // `source` stands at range.begin. The tile starts at `token`, and `offset` bytes into the lines.
-template <typename Sums, int kTokens, int kVectors, typename Source>
+template <typename Sums, int kTokens, int kVectors, typename Source, typename Ahead>
 __attribute__((noinline)) void tile(const Product& product, const Source& first, WordRange range,
-                                    int token, int offset, Prefetcher& shared_prefetcher) {
+                                    int token, int offset, Ahead& shared_prefetcher) {
   // A second set of sums hides the latency of a small tile.
   constexpr int kChains = Sums::kRunWords == kAnyLength && kTokens * kVectors <= 4 ? 2 : 1;
   // Copies, which the compiler can keep in registers across stores.
   const Product p = product;
-  Prefetcher prefetcher = shared_prefetcher;
+  Ahead prefetcher = shared_prefetcher;
   Source source = first;
   source.skip(0, offset);
   const ptrdiff_t stride = panel_stride(p.tokens);
@@ -74,8 +74,9 @@ __attribute__((noinline)) void tile(const Product& product, const Source& first,
 #else
       MOEKIT_UNROLL
 #endif
-      for (int i = 0; i < kStrideWords; i += 2) {
-        add_two_words<Sums>(sums, source, words + i * 4);
+      for (int i = 0; i < kSubsteps; ++i) {
+        prefetcher.substep(i);
+        add_two_words<Sums>(sums, source, words + i * 8);
         source.skip(2, 0);
       }
       word += kStrideWords;
