@@ -1,6 +1,8 @@
 """An expert layer whose experts are spread over the ranks of a process group."""
 
+import functools
 import itertools
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -96,14 +98,14 @@ class ExpertParallelMoE(nn.Module):
         held = 0 if self.local_experts is None else self.local_experts.num_experts
         self._name = f"ExpertParallelMoE({num_experts} experts, {format}, {quantize_combine=})"
         flags = _INFERENCE_ONLY * _is_cpu_experts(local_experts)
-        greetings = _handshake.agree(link, self._name, None, [held] * link.size, flags)
-        shares = [greeting.number for greeting in greetings]
+        headers = _handshake.agree(link, self._name, None, [held] * link.size, flags)
+        shares = [header.number for header in headers]
         if sum(shares) != num_experts or num_experts < 1:
             raise ValueError(f"num_experts is {num_experts}, but the ranks hold {shares}")
         self.num_experts = num_experts
         self._bounds = [0, *itertools.accumulate(shares)]
-        self._bounds_on: dict[torch.device, Tensor] = {}
-        self._inference_only = any(greeting.flags for greeting in greetings)
+        self._tables_on: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._inference_only = any(header.flags for header in headers)
 
     @property
     def local_range(self) -> range:
@@ -132,38 +134,40 @@ class ExpertParallelMoE(nn.Module):
             return self._run(rows, ids, weights.float()).view(x.shape)
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        link = self._link
-        if x.device not in self._bounds_on:
-            self._bounds_on[x.device] = torch.tensor(self._bounds, device=x.device)
-        bounds = self._bounds_on[x.device]
-        # Ids that name no expert get the owners -1 and `link.size`, whose rows are dropped.
-        owners = torch.bucketize(ids.contiguous(), bounds, right=True) - 1
-        visits = torch.zeros(link.size + 2, x.shape[0], dtype=torch.bool, device=x.device)
-        visits = visits.scatter_(0, owners.T + 1, True)[1:-1]
-        sent = visits.sum(1).tolist()
-
+        owner_of, slot_of = self._tables(x.device)
+        if not x.is_cpu:
+            ids = ids.clamp(-1, self.num_experts)  # Refusing a bad id would cost a sync.
         call = f"{self._name} on {_handshake.describe(x, ('T', x.shape[1]))}, K={ids.shape[1]}"
-        greetings = _handshake.agree(link, call, x, sent, self._grad_flags(x, weights))
-        anchors = _anchors([greeting.flags for greeting in greetings])
-        ranks, tokens = torch.nonzero_static(visits, size=sum(sent)).unbind(1)
-        received = [greeting.number for greeting in greetings]
-        formats = self._dispatch_format, self._combine_format
-        route = Route(link, call, visits, tokens, sent, received, *formats)
-
-        served = owners.index_select(0, tokens) == ranks[:, None]
-        ids = torch.where(served, ids.index_select(0, tokens) - bounds[ranks, None], -1).int()
-        weights = torch.where(served, weights.index_select(0, tokens), 0.0)
-        arrived, ids, weights = Dispatch.apply(route, x, ids, weights, anchors[0])
-        if self.local_range:
-            answers = self.local_experts(arrived, ids, weights).to(x.dtype)
-            if answers.shape != arrived.shape:
-                raise ValueError(
-                    f"local_experts returned {list(answers.shape)} for {list(arrived.shape)}"
-                )
-        else:
-            answers = torch.empty_like(arrived)
-        y: Tensor = Combine.apply(route, answers, arrived, anchors[1])
+        route = Route(self._link, call, owner_of[ids], self._dispatch_format, self._combine_format)
+        flags = self._grad_flags(x, weights)
+        arrivals = route.dispatch(x.detach(), ids.int(), weights.detach(), flags)
+        needs = _needs_of_all(arrivals.flags)
+        anchor = torch.empty(0, requires_grad=True) if needs else None
+        arrived, slots, arrived_weights = arrivals.x, slot_of[arrivals.ids], arrivals.weights
+        if needs & _INPUTS_NEED_GRAD:
+            arrived, arrived_weights = Dispatch.apply(route, arrivals, x, weights, anchor)
+        answers = self._answer(arrived, slots, arrived_weights.masked_fill(slots < 0, 0))
+        y: Tensor = (
+            Combine.apply(route, answers, arrived, anchor) if needs else route.combine(answers)
+        )
         return y
+
+    def _answer(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+        if not self.local_range:
+            return torch.empty_like(x)
+        answers: Tensor = self.local_experts(x, slots, weights)
+        if answers.shape != x.shape:
+            raise ValueError(f"local_experts returned {list(answers.shape)} for {list(x.shape)}")
+        return answers.to(x.dtype)
+
+    def _tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """By id: its rank, and its slot here or -1. The last entry serves the ids -1 and E."""
+        if device not in self._tables_on:
+            ids, local = torch.arange(self.num_experts + 1, device="cpu"), self.local_range
+            owners = torch.bucketize(ids, ids.new_tensor(self._bounds[1:]), right=True)
+            slots = torch.where(owners == self._link.rank, ids - local.start, -1)
+            self._tables_on[device] = owners.to(device), slots.to(device)
+        return self._tables_on[device]
 
     def _grad_flags(self, x: Tensor, weights: Tensor) -> int:
         if not torch.is_grad_enabled():
@@ -220,13 +224,10 @@ def _adopt(experts: Any, activation: str | None) -> Any:
     )
 
 
-def _anchors(flags: list[int]) -> list[Tensor]:
-    """Inputs that make Dispatch's and Combine's backward run on all ranks if one rank needs it."""
-    needs = [
-        any(flag & reasons for flag in flags)
-        for reasons in (_INPUTS_NEED_GRAD, _INPUTS_NEED_GRAD | _EXPERTS_NEED_GRAD)
-    ]
+def _needs_of_all(flags: list[int]) -> int:
+    """If one rank needs a gradient, all must take part in computing it."""
+    needs = functools.reduce(operator.or_, flags) & ~_GRAD_MODE
     disabled = [rank for rank, flag in enumerate(flags) if not flag & _GRAD_MODE]
-    if any(needs) and disabled:
+    if needs and disabled:
         raise ValueError(f"the ranks disagree: some need gradients, but {disabled} disabled them")
-    return [torch.empty(0, requires_grad=need) for need in needs]
+    return needs

@@ -24,6 +24,7 @@ from moekit.kernels.collectives._link import Link, Wait
 _VERSION = 1
 _HEADER = struct.Struct("<8s?qq231s")
 _MAX_LISTED = 4
+_NOTHING = torch.empty(0, device="cpu")
 # `_plan.overlap` has two chunks of one buffer under way, or three chunks of two.
 _LIVE_BUFFERS = {"gather": 2, "slices": 6}
 
@@ -54,6 +55,48 @@ def agree(
     """
     outgoing = [_pack(call, False, number, flags) for number in numbers or [0] * link.size]
     return _judge(_exchange(link, outgoing, beside))
+
+
+def agree_and_send(
+    link: Link, call: str, rows: Tensor, counts: list[int], flags: int
+) -> tuple[list[Header], Tensor]:
+    """`agree`, and an all-to-all of uint8 rows, `counts[r]` of them to rank r.
+
+    Over gloo's sends, rows that fit travel behind the header, which saves a round trip.
+    """
+    if not link.is_direct(rows):
+        headers = agree(link, call, rows, counts, flags)
+        arriving = [header.number for header in headers]
+        arrived = rows.new_empty(sum(arriving), rows.shape[1])
+        link.uneven_all_to_all(rows, arrived, counts, arriving)()
+        return headers, arrived
+
+    landing, outbox = _scratch(link)[:2]
+    incoming, outgoing = landing.numpy(), outbox.numpy()
+
+    def rides_along(part: Tensor, peer: int) -> bool:
+        return peer != link.rank and _HEADER.size + part.numel() <= landing.shape[1]
+
+    sends, messages = list(rows.split(counts)), []
+    for peer, part in enumerate(sends):
+        outgoing[peer].data[: _HEADER.size] = _pack(call, False, counts[peer], flags)
+        end = _HEADER.size
+        if rides_along(part, peer):
+            end += part.numel()
+            outgoing[peer, _HEADER.size : end], sends[peer] = part.numpy().ravel(), _NOTHING
+        messages.append(outbox[peer, :end])
+    link.exchange(messages, landing.unbind(), opening=True)()
+    headers = _judge(_unpack(link, landing, outgoing[link.rank, : _HEADER.size].tobytes()))
+
+    arriving = [header.number for header in headers]
+    arrived = rows.new_empty(sum(arriving), rows.shape[1])
+    receives = list(arrived.split(arriving))
+    for peer, part in enumerate(receives):
+        if rides_along(part, peer):
+            part.numpy().ravel()[:] = incoming[peer, _HEADER.size : _HEADER.size + part.numel()]
+            receives[peer] = _NOTHING
+    link.exchange(sends, receives, own=True)()
+    return headers, arrived
 
 
 @contextlib.contextmanager

@@ -57,7 +57,12 @@ class Link:
         self._timeout = None if timeout is None else datetime.timedelta(seconds=max(timeout, 1e-3))
 
     def check_tensor(self, name: str, tensor: object) -> None:
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        if (
+            not isinstance(tensor, Tensor)
+            or tensor.layout != torch.strided
+            # A wrapper such as DTensor has no memory of its own for the kernels to read.
+            or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        ):
             raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
         if not (tensor.is_cpu or tensor.is_cuda) or tensor.device.type not in self._backends:
             served = " and ".join(kind for kind in ("cpu", "cuda") if kind in self._backends)

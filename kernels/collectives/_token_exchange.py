@@ -2,9 +2,8 @@
 adjoint, so the backward pass runs the same two exchanges.
 """
 
-import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,50 +14,96 @@ from moekit.kernels.collectives._formats import Format, new_packets
 from moekit.kernels.collectives._link import Link, Wait
 
 
-@dataclasses.dataclass
+class Arrivals(NamedTuple):
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    flags: list[int]  # By rank.
+
+
 class Route:
-    """One call's traffic. A row is one token's visit to one rank; rows are ordered by rank."""
+    """One call's traffic. A row is one token's visit to one rank, and rows are ordered by rank.
 
-    link: Link
-    call: str
-    visits: Tensor  # bool [ranks, T]
-    tokens: Tensor  # The token of each row that leaves.
-    sent: list[int]
-    received: list[int]
-    dispatch_format: Format | None
-    combine_format: Format | None
+    A token goes to a rank once, however many of its experts are there.
+    """
 
-    def outward(self, rows: Tensor) -> tuple[Tensor, Wait]:
-        return self._start(rows, self.sent, self.received)
+    def __init__(
+        self,
+        link: Link,
+        call: str,
+        owners: Tensor,
+        outward_format: Format | None,
+        homeward_format: Format | None,
+    ) -> None:
+        """`owners` is [T, K]: the rank that holds each expert, or `link.size` for none."""
+        self._link, self._call = link, call
+        self._outward_format, self._homeward_format = outward_format, homeward_format
+        visits = owners.new_zeros(link.size + 1, owners.shape[0], dtype=torch.bool)
+        self._visits = visits.scatter_(0, owners.T, True)[:-1]
+        self._sent: list[int] = self._visits.sum(1).tolist()
+        self._tokens = torch.nonzero_static(self._visits, size=sum(self._sent))[:, 1]
+        self._received: list[int] = []
 
-    def homeward(self, rows: Tensor) -> tuple[Tensor, Wait]:
-        return self._start(rows, self.received, self.sent)
-
-    def dispatch(self, x: Tensor) -> Tensor:
-        """[T, H] to the rows that arrive here. A token is quantised once, however far it goes."""
-        rows, wait = self.outward(_encode(x, self.dispatch_format).index_select(0, self.tokens))
-        wait()
-        return _decode(rows, self.dispatch_format, like=x)
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, flags: int) -> Arrivals:
+        """A row is the token, its int32 ids and its float32 weights, in one message."""
+        parts = [_bytes(part) for part in (_encode(x, self._outward_format), ids, weights)]
+        widths = [part.shape[1] for part in parts]
+        # The GPU's dequantiser reads packets where they land, and wants them aligned.
+        padding = parts[0].new_zeros(x.shape[0], -sum(widths) % 16)
+        rows = torch.cat([*parts, padding], dim=1).index_select(0, self._tokens)
+        headers, rows = _handshake.agree_and_send(self._link, self._call, rows, self._sent, flags)
+        self._received = [header.number for header in headers]
+        arrived, ids, weights, _ = rows.split([*widths, padding.shape[1]], dim=1)
+        if self._outward_format is None:
+            arrived = _from_bytes(arrived, x.dtype)
+        return Arrivals(
+            _decode(arrived, self._outward_format, like=x),
+            _from_bytes(ids, torch.int32),
+            _from_bytes(weights, torch.float32),
+            [header.flags for header in headers],
+        )
 
     def combine(self, answers: Tensor) -> Tensor:
-        """The rows that arrived here to [T, H], summed in rank order with no atomics."""
-        rows, wait = self.homeward(_encode(answers, self.combine_format))
+        return self._sum_at_home(answers, self._homeward_format)
+
+    def dispatch_backward(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        return self.combine(x), self._sum_at_home(weights, None)
+
+    def combine_backward(self, y: Tensor) -> Tensor:
+        _handshake.agree(self._link, f"backward of {self._call}", y)
+        rows = _encode(y, self._outward_format).index_select(0, self._tokens)
+        rows, wait = self._start(rows, self._sent, self._received)
+        wait()
+        return _decode(rows, self._outward_format, like=y)
+
+    def _sum_at_home(self, answers: Tensor, format: Format | None) -> Tensor:
+        """Adds each token's rows in rank order, with no atomics."""
+        rows, wait = self._start(_encode(answers, format), self._received, self._sent)
         order, offsets = self._rows_by_token
         wait()
-        rows = _decode(rows, self.combine_format, like=answers)
+        rows = _decode(rows, format, like=answers)
         if not order.numel():
-            return rows.new_zeros(self.visits.shape[1], rows.shape[1])
+            return rows.new_zeros(offsets.numel(), rows.shape[1])
         with torch.autocast(rows.device.type, enabled=False):
             return torch.nn.functional.embedding_bag(order, rows, offsets, mode="sum")
 
     @functools.cached_property
     def _rows_by_token(self) -> tuple[Tensor, Tensor]:
-        counts = self.visits.sum(0)
-        return self.tokens.argsort(stable=True), counts.cumsum(0) - counts
+        counts = self._visits.sum(0)
+        return self._tokens.argsort(stable=True), counts.cumsum(0) - counts
 
     def _start(self, rows: Tensor, leaving: list[int], arriving: list[int]) -> tuple[Tensor, Wait]:
         result = rows.new_empty(sum(arriving), rows.shape[1])
-        return result, self.link.uneven_all_to_all(rows.contiguous(), result, leaving, arriving)
+        return result, self._link.uneven_all_to_all(rows.contiguous(), result, leaving, arriving)
+
+
+def _bytes(rows: Tensor) -> Tensor:
+    # A contiguous tensor may still have any stride along an axis of one element.
+    return rows.contiguous().as_strided(rows.shape, (rows.shape[1], 1)).view(torch.uint8)
+
+
+def _from_bytes(columns: Tensor, dtype: torch.dtype) -> Tensor:
+    return columns.clone(memory_format=torch.contiguous_format).view(dtype)
 
 
 def _encode(rows: Tensor, format: Format | None) -> Tensor:
@@ -78,32 +123,22 @@ def _decode(packets: Tensor, format: Format | None, like: Tensor) -> Tensor:
 
 
 class Dispatch(torch.autograd.Function):
-    """Returns the tokens, local ids and weights that arrive here.
+    """Links the tokens and weights that have arrived to those that were sent.
 
-    `anchor` requires a gradient if any rank's inputs do, so that all ranks run `backward` or none.
+    `anchor` requires a gradient, so that `backward` runs even if only other ranks need it.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, route: Route, x: Tensor, ids: Tensor, weights: Tensor, anchor: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx: Any, route: Route, arrivals: Arrivals, x: Tensor, weights: Tensor, anchor: Tensor
+    ) -> tuple[Tensor, Tensor]:
         ctx.route = route
-        # Ids and weights share a message, as int32 and float32 bits.
-        routing, wait = route.outward(torch.cat([ids, weights.view(torch.int32)], dim=1))
-        x = route.dispatch(x)
-        wait()
-        ids, weights = (
-            half.clone(memory_format=torch.contiguous_format) for half in routing.chunk(2, 1)
-        )
-        return x, ids, weights.view(torch.float32)
+        return arrivals.x.detach(), arrivals.weights.detach()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, x: Tensor, _: Tensor, weights: Tensor) -> tuple[Tensor | None, ...]:
-        weights, wait = ctx.route.homeward(weights)
-        x = ctx.route.combine(x)
-        wait()
-        return None, x, None, weights, None
+    def backward(ctx: Any, x: Tensor, weights: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.route.dispatch_backward(x, weights), None
 
 
 class Combine(torch.autograd.Function):
@@ -117,5 +152,4 @@ class Combine(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, y: Tensor) -> tuple[Tensor | None, ...]:
-        _handshake.agree(ctx.route.link, f"backward of {ctx.route.call}", y)
-        return None, ctx.route.dispatch(y), None, None
+        return None, ctx.route.combine_backward(y), None, None

@@ -8,6 +8,7 @@ import pickle
 import tempfile
 import traceback
 import warnings
+from multiprocessing import connection
 
 import torch
 import torch.distributed as dist
@@ -26,39 +27,56 @@ class Died:
 class Ranks:
     """`run(function, *arguments, size=n)` calls `function(group, *arguments)` on n of the ranks."""
 
-    def __init__(self, size, backend="gloo", timeout=_PATIENCE_SECONDS):
-        self.size = size
-        self._folder = tempfile.TemporaryDirectory(prefix="moekit-ranks-")
-        self._pipes, self._processes = [], []
-        for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe()
-            arguments = (theirs, rank, size, backend, timeout, f"{self._folder.name}/store")
-            self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
-            self._processes[-1].start()
-            self._pipes.append(ours)
-            theirs.close()
+    def __init__(self, size, backend="gloo"):
+        self.size, self.backend = size, backend
+        self._start()
 
     def outcomes(self, function, *arguments, size=None, **options):
         """Returns each rank's result, its exception, or Died."""
-        pipes = self._pipes[: size or self.size]
+        pending = dict(zip(self._pipes, range(size or self.size), strict=False))
+        results = [None] * len(pending)
         # Plain pickle: multiprocessing's would pass tensors through shared memory.
-        request = pickle.dumps((len(pipes), function, arguments, options))
+        request = pickle.dumps((len(pending), function, arguments, options))
         for pipe in self._pipes:
             pipe.send_bytes(request)
-        return [_answer(pipe) for pipe in pipes]
+        while pending:
+            errors = [result for result in results if isinstance(result, Exception)]
+            ready = connection.wait(pending, _PATIENCE_SECONDS / (8 if errors else 1))
+            if not ready:
+                self._stop()
+                self._start()  # For the tests that follow.
+                hang = AssertionError(f"ranks {list(pending.values())} hang")
+                raise hang from (errors[0] if errors else None)
+            for pipe in ready:
+                results[pending.pop(pipe)] = _answer(pipe)
+        return results
 
     def run(self, function, *arguments, **options):
         results = self.outcomes(function, *arguments, **options)
         for result in results:
-            if isinstance(result, BaseException):
+            if isinstance(result, Exception):
                 raise result
-        assert Died not in [result for result in results if isinstance(result, type)]
+            assert result is not Died
         return results
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        self._stop()
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory(prefix="moekit-ranks-")
+        self._pipes, self._processes = [], []
+        for rank in range(self.size):
+            ours, theirs = _CONTEXT.Pipe()
+            arguments = (theirs, rank, self.size, self.backend, f"{self._folder.name}/store")
+            self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def _stop(self):
         for process in self._processes:
             process.kill()
             process.join()
@@ -75,7 +93,6 @@ def same_bits(first, *others):
 
 
 def _answer(pipe):
-    assert pipe.poll(_PATIENCE_SECONDS), "a rank hangs"
     try:
         return pickle.loads(pipe.recv_bytes())
     except (EOFError, ConnectionError):
@@ -87,7 +104,7 @@ def _first(size):
     return None if size == dist.get_world_size() else dist.new_group(list(range(size)))
 
 
-def _serve(pipe, rank, size, backend, timeout, store):
+def _serve(pipe, rank, size, backend, store):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     warnings.simplefilter("error", FutureWarning)
@@ -97,7 +114,7 @@ def _serve(pipe, rank, size, backend, timeout, store):
         store=dist.FileStore(store, size),
         rank=rank,
         world_size=size,
-        timeout=datetime.timedelta(seconds=timeout),
+        timeout=datetime.timedelta(seconds=_PATIENCE_SECONDS),
     )
     while True:
         members, function, arguments, options = pickle.loads(pipe.recv_bytes())

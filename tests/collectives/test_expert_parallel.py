@@ -27,10 +27,36 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("collectives", [False, True])
+@pytest.mark.parametrize("tweaks", [{}, {"chunked": True}, {"collectives": True}], ids=str)
 @pytest.mark.parametrize("name", SETUPS)
-def test_outputs_and_gradients_match_one_process(ranks, name, collectives):
-    check_training(ranks, SETUPS[name], tweaks={"collectives": collectives})
+def test_outputs_and_gradients_match_one_process(ranks, name, tweaks):
+    check_training(ranks, SETUPS[name], tweaks=tweaks)
+
+
+class _Scaling(torch.nn.Module):
+    """Expert e multiplies by e + 1. It trusts that the weights of absent experts are zero."""
+
+    num_experts = 2
+
+    def forward(self, x, ids, weights):
+        return x * (weights * (ids + 1 + 2 * dist.get_rank())).sum(-1, keepdim=True)
+
+
+def _scale(group, hidden, top_k):
+    tokens = 1 + 2 * dist.get_rank()
+    x = torch.ones(hidden, tokens, dtype=torch.float16).T.requires_grad_()
+    weights = torch.ones(top_k, tokens, dtype=torch.bfloat16).T.requires_grad_()
+    ids = torch.arange(top_k).expand(tokens, top_k)
+    y = ExpertParallelMoE(_Scaling(), 4, group)(x, ids, weights)
+    y.sum().backward()
+    total = top_k * (top_k + 1) // 2
+    assert (y == total).all() and (x.grad == total).all()
+    assert (weights.grad == hidden * (ids + 1)).all()
+
+
+@pytest.mark.parametrize(("hidden", "top_k"), [(1, 1), (3, 4), (7, 1)])
+def test_any_module_and_odd_strided_rows(ranks, hidden, top_k):
+    ranks.run(_scale, hidden, top_k, size=2)
 
 
 def test_only_the_experts_need_gradients(ranks):

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moekit.kernels import (
@@ -192,3 +193,12 @@ def test_a_rank_that_abandons_a_call_and_makes_the_next():
     with Ranks(3) as ranks:
         outcomes = ranks.outcomes(_carry_on_after_failing)
     assert all("lost contact" in str(outcome) for outcome in outcomes), outcomes
+
+
+def _reduce_a_wrapper(group):
+    return compressed(group, AsyncCollectiveTensor(X))
+
+
+def test_a_tensor_with_no_memory_of_its_own_is_refused(ranks):
+    with pytest.raises(TypeError, match="got AsyncCollectiveTensor"):
+        ranks.run(_reduce_a_wrapper, size=1)

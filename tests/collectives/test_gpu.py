@@ -45,7 +45,6 @@ def test_offsets_past_two_to_the_31():
 def card(request):
     backend, size = request.param
     with Ranks(size, backend) as ranks:
-        ranks.backend = backend
         yield ranks
 
 
