@@ -1,0 +1,17 @@
+"""Real models on moekit. Importing this also registers `experts_implementation="moekit"`."""
+
+import importlib.util
+
+if importlib.util.find_spec("transformers") is None:
+    raise ModuleNotFoundError(
+        "loading models needs transformers 5.17 or later: pip install 'moekit[models]'",
+        name="transformers",
+    )
+
+from moekit.kernels.models import _backend
+from moekit.kernels.models._load import load_model
+from moekit.kernels.models._placement import count_routing
+
+__all__ = ["count_routing", "load_model"]
+
+_backend.register()

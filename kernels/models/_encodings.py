@@ -1,0 +1,240 @@
+"""The quantised safetensors encodings: FP8, MXFP4 and compressed-tensors."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from moekit.kernels.models._stored import CheckpointError, Stored
+from moekit.kernels.models._weights import (
+    GROUP,
+    INT4_TABLE,
+    MXFP4,
+    Scheme,
+    Weight,
+    halved_e8m0,
+    nibbles,
+)
+
+_METHODS = ("fp8", "mxfp4", "compressed-tensors")
+_EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+_SIXTEEN_BIT = (torch.float16, torch.bfloat16)
+# moekit chooses its own activation scales, and the attention cache is not quantised.
+_ACTIVATION_SUFFIXES = (
+    ".input_scale",
+    ".input_zero_point",
+    "activation_scale",
+    ".k_scale",
+    ".v_scale",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaled(Weight):
+    """FP8 or int8, with a scale for each block. The last blocks of an axis may be short."""
+
+    scales: Stored
+    block: tuple[int, int]
+
+    def read(self) -> torch.Tensor:
+        values = self.values.read().float()
+        *stack, rows, columns = self.shape
+        scales = self.scales.read().float()
+        scales = scales.view(*(stack if scales.dim() else ()), math.ceil(rows / self.block[0]), -1)
+        scales = scales.repeat_interleave(self.block[0], -2)[..., :rows, :]
+        whole = columns // self.block[1]
+        blocks = values[..., : whole * self.block[1]].unflatten(-1, (whole, self.block[1]))
+        blocks *= scales[..., :whole, None]
+        values[..., whole * self.block[1] :] *= scales[..., -1:]
+        return values
+
+
+@dataclasses.dataclass(frozen=True)
+class Mxfp4(Weight):
+    """Two e2m1 values a byte, and an e8m0 scale for each 32."""
+
+    scales: Stored
+
+    always_out_in: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.scales.shape[:-1], self.scales.shape[-1] * GROUP)
+
+    @property
+    def scheme(self) -> Scheme:
+        return MXFP4
+
+    def groups(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.values.read().view(*self.shape[:-1], -1), halved_e8m0(self.scales.read())
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedInt(Weight):
+    """compressed-tensors' `pack-quantized`: 4- or 8-bit integers, offset to be unsigned."""
+
+    scales: Stored
+    zero_points: Stored | None
+    group_of_column: Stored | None
+    columns: int
+    bits: int
+
+    always_out_in: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.values.shape[:-1], self.columns)
+
+    @property
+    def _group(self) -> int:
+        return self.columns // self.scales.shape[-1]
+
+    @property
+    def scheme(self) -> Scheme | None:
+        plain = self.zero_points is None and self.group_of_column is None
+        fits = self.bits == 4 and self._group % GROUP == 0 and self.scales.dtype in _SIXTEEN_BIT
+        return Scheme(INT4_TABLE, self.scales.dtype) if plain and fits else None
+
+    def groups(self) -> tuple[torch.Tensor, torch.Tensor]:
+        scales = self.scales.read().repeat_interleave(self._group // GROUP, -1)
+        return self.values.read().view(torch.uint8), scales
+
+    def read(self) -> torch.Tensor:
+        groups = torch.arange(self.columns, device="cpu") // self._group
+        if self.group_of_column is not None:
+            listed = self.group_of_column.read()
+            if listed.max() >= self.scales.shape[-1]:
+                raise self.group_of_column.error("names a group that has no scale")
+            groups = groups if (listed < 0).any() else listed  # -1 means "not reordered".
+        values = self._unpack(self.values.read())[..., : self.columns]
+        if self.zero_points is not None:
+            zero_points = self._unpack(self.zero_points.read().mT).mT
+            values -= zero_points[..., : self.shape[-2], groups]
+        return values * self.scales.read().float()[..., groups]
+
+    def _unpack(self, words: torch.Tensor) -> torch.Tensor:
+        codes = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+        return (nibbles(codes) if self.bits == 4 else codes).float() - 2 ** (self.bits - 1)
+
+
+class _Decoder:
+    """Groups the tensors of one checkpoint into weights, by their names and types."""
+
+    def __init__(self, tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> None:
+        self.left = dict(tensors)
+        groups = (settings.get("config_groups") or {}).values()
+        self._schemes = [group.get("weights") or {} for group in groups if isinstance(group, dict)]
+        blocks = [settings.get("weight_block_size")]
+        blocks += [scheme.get("block_structure") for scheme in self._schemes]
+        blocks += [[1, scheme["group_size"]] for scheme in self._schemes if _grouped(scheme)]
+        self._blocks = [tuple(block) for block in blocks if isinstance(block, list)]
+
+    def _companion(self, values: Stored, *names: str) -> Stored:
+        for name in names:
+            if name in self.left:
+                return self.left.pop(name)
+        raise values.error(f"is quantised, but {' or '.join(names)} is missing")
+
+    def scaled(self, name: str, values: Stored) -> Weight:
+        scales = self._companion(values, f"{name}_scale_inv", f"{name}_scale")
+        zero_points = self.left.pop(f"{name}_zero_point", None)
+        if zero_points is not None and zero_points.read().float().any():
+            raise zero_points.error("is not zero; unpacked weights must be symmetric")
+        if not scales.dtype.is_floating_point or len(values.shape) < 2:
+            raise scales.error(f"is an unsupported scale of type {scales.dtype}")
+        *stack, rows, columns = values.shape
+        blocks = {(): (rows, columns), (*stack,): (rows, columns), (*stack, 1): (rows, columns)}
+        blocks[(*stack, rows)] = (1, columns)
+        # Only the configuration can tell the block size where the last block is short.
+        for height, width in [(rows, columns), (1, columns), *(self._blocks or [(128, 128)])]:
+            blocks[(*stack, math.ceil(rows / height), math.ceil(columns / width))] = (height, width)
+        if scales.shape not in blocks:
+            scales.expect(list(blocks)[-1])
+        return Scaled(values, scales, blocks[scales.shape])
+
+    def gpt_oss_mxfp4(self, name: str, values: Stored) -> Weight:
+        return _mxfp4(values, self._companion(values, f"{name}_scales"))
+
+    def packed(self, name: str, values: Stored) -> Weight:
+        scales = self._companion(values, f"{name}_scale")
+        if values.dtype == torch.uint8 and scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
+            return _mxfp4(values, scales)
+        if values.dtype != torch.int32 or not scales.dtype.is_floating_point or not scales.shape:
+            raise values.error(f"is {values.dtype} with {scales.dtype} scales: not supported")
+        shape = self._companion(values, f"{name}_shape")
+        shape.expect((2,))
+        rows, columns = shape.read().tolist()
+        widths = {math.ceil(columns * bits / 32): bits for bits in (8, 4)}
+        if any(scheme.get("num_bits", 4) not in (4, 8) for scheme in self._schemes):
+            raise values.error("may have a width other than 4 or 8 bits, which is not supported")
+        values.expect(*((rows, words) for words in widths))
+        bits = widths[values.shape[-1]]
+        sizes = [scheme["group_size"] for scheme in self._schemes if _grouped(scheme)]
+        scales.expect(
+            *((rows, columns // size) for size in (*sizes, columns) if columns % size == 0)
+        )
+        zero_points = self.left.pop(f"{name}_zero_point", None)
+        if self._schemes and not any(scheme.get("symmetric", True) for scheme in self._schemes):
+            zero_points = zero_points or self._companion(values, f"{name}_zero_point")
+        if zero_points is not None:
+            zero_points.expect((math.ceil(rows * bits / 32), scales.shape[-1]))
+        if (group_of_column := self.left.pop(f"{name}_g_idx", None)) is not None:
+            group_of_column.expect((columns,))
+        return PackedInt(values, scales, zero_points, group_of_column, columns, bits)
+
+
+def _grouped(scheme: Mapping[str, Any]) -> bool:
+    return (scheme.get("group_size") or 0) > 0
+
+
+def _mxfp4(values: Stored, scales: Stored) -> Weight:
+    if values.dtype != torch.uint8 or scales.dtype.itemsize != 1 or len(scales.shape) < 2:
+        raise values.error(f"is {values.dtype} with {scales.dtype} scales, which is not MXFP4")
+    flat = (*scales.shape[:-1], scales.shape[-1] * GROUP // 2)
+    if values.shape not in ((*scales.shape, GROUP // 2), flat):
+        raise scales.error(f"has shape {list(scales.shape)}, but scales {list(values.shape)} bytes")
+    return Mxfp4(values, scales)
+
+
+def decode(
+    tensors: Mapping[str, Stored], settings: Mapping[str, Any], folder: Path
+) -> dict[str, Weight]:
+    """The weights, under the names they would have unquantised. `settings` is config.json's."""
+    _check_method(tensors, settings, folder)
+    decoder = _Decoder(tensors, settings)
+    weights: dict[str, Weight] = {}
+    for name, values in tensors.items():
+        make: Callable[[str, Stored], Weight]
+        if name.endswith(".weight_packed"):
+            plain_name, make = name.removesuffix("_packed"), decoder.packed
+        elif name.endswith("_proj_blocks"):
+            plain_name, make = name.removesuffix("_blocks"), decoder.gpt_oss_mxfp4
+        elif values.dtype in _EIGHT_BIT and not name.endswith(("_scale", "_zero_point")):
+            plain_name, make = name, decoder.scaled
+        else:
+            continue
+        weights[plain_name] = make(plain_name, decoder.left.pop(name))
+    for name, values in decoder.left.items():
+        if name.endswith((".weight_scale", "_scale_inv", ".weight_global_scale")):
+            raise values.error("is the scale of a weight that is missing or in an unknown format")
+        if not (settings and name.endswith(_ACTIVATION_SUFFIXES)):
+            weights[name] = Weight(values)
+    return weights
+
+
+def _check_method(tensors: Mapping[str, Stored], settings: Mapping[str, Any], folder: Path) -> None:
+    method = settings.get("quant_method")
+    if settings and method not in _METHODS:
+        problem = f"is quantised with {method!r}; supported are {', '.join(_METHODS)}"
+    elif settings.get("transform_config"):
+        problem = "is stored under a transform_config, which is not supported"
+    else:
+        return
+    experts = [tensor for name, tensor in tensors.items() if "expert" in name]
+    packed = [tensor for tensor in experts if not tensor.dtype.is_floating_point]
+    if example := next(iter(packed + experts), None):
+        raise example.error(problem)
+    raise CheckpointError(f"{folder} {problem}")

@@ -1,0 +1,55 @@
+"""Finds a model's files in a folder or on the hub, and downloads only those that are needed."""
+
+import dataclasses
+import glob
+from collections.abc import Iterable
+from pathlib import Path
+
+import huggingface_hub
+
+from moekit.kernels.models._stored import INDEX_FILE, SINGLE_FILE, CheckpointError, shard_of_tensor
+
+# The configuration, the tokenizer and the licence.
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    name: str
+    folder: Path
+    revision: str | None = None
+    on_hub: bool = False
+
+    @classmethod
+    def find(cls, name: str, revision: str | None) -> "Files":
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return cls(name, path)
+        if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise CheckpointError(f"{name} is not a folder")
+        folder = _download(name, revision, SMALL_FILES)
+        # A snapshot's folder is named after its commit, which keeps later downloads on that commit.
+        return cls(name, folder, folder.name, on_hub=True)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        if self.on_hub and missing:
+            _download(self.name, self.revision, map(glob.escape, missing))
+
+    def fetch_safetensors(self) -> None:
+        """Not `*.safetensors`: many repositories hold a second copy in another layout."""
+        if self.on_hub:
+            sharded = (self.folder / INDEX_FILE).is_file()
+            self.fetch(set(shard_of_tensor(self.folder).values()) if sharded else [SINGLE_FILE])
+
+
+def _download(name: str, revision: str | None, patterns: Iterable[str]) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*patterns])
+        )
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"{name} is not a folder, and cannot be fetched from the Hugging Face hub: {reason}"
+        ) from error

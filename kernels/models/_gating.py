@@ -1,0 +1,71 @@
+"""Finds what a transformers experts module computes, by running its gate on a probe."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+class UnsupportedModelError(ValueError):
+    """The model's experts compute something that moekit does not."""
+
+
+def _gpt_oss(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    gate = gate.clamp(max=7)
+    return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "silu": lambda gate, up: F.silu(gate) * up,
+    "gelu": lambda gate, up: F.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "gpt_oss": _gpt_oss,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Gating:
+    activation: str
+    interleaved: bool
+
+    def split(self, gate_up: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of the gate and up halves along `dim`, which counts from the front."""
+        if self.interleaved:
+            gate, up = gate_up.unflatten(dim, (-1, 2)).unbind(dim + 1)
+        else:
+            gate, up = gate_up.chunk(2, dim)
+        return gate, up
+
+
+def is_experts(module: torch.nn.Module) -> bool:
+    """Whether the module follows transformers' experts interface."""
+    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate"))
+
+
+def find_gating(module: Any) -> Gating:
+    """Names and flags would miss a clamp or a changed constant; the module's own output cannot."""
+    name = type(module).__name__
+    if not module.has_gate:
+        raise UnsupportedModelError(f"{name} has no gate projection; moekit runs gated experts")
+    # Every pairing of these, from where the GELUs differ to beyond any plausible clamp.
+    magnitudes = torch.logspace(-2, 6, 33, dtype=torch.float64, device="cpu")
+    values = torch.cat([-magnitudes, magnitudes])
+    gate, up = torch.meshgrid(values, values, indexing="ij")
+    for interleaved in (False, True):
+        probe = torch.stack([gate, up], dim=2 if interleaved else 1).flatten(1)
+        try:
+            with torch.no_grad():
+                result = module._apply_gate(probe)
+        except RuntimeError:  # A gate with weights of its own does not take the probe.
+            break
+        for activation, function in _ACTIVATIONS.items():
+            if result.shape == up.shape and torch.allclose(
+                result / up, function(gate, up) / up, rtol=1e-6, atol=1e-6
+            ):
+                return Gating(activation, interleaved)
+    raise UnsupportedModelError(
+        f"{name} gates its experts in a way that moekit does not implement (it has SiLU, GELU, "
+        "tanh GELU and gpt-oss's clamped form)"
+    )

@@ -1,0 +1,220 @@
+"""GGUF files: the experts of any architecture, and the other weights of the listed ones."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import gguf
+import torch
+
+from moekit.kernels.models._layers import MATRICES, Geometry, Matrix
+from moekit.kernels.models._matching import unstack
+from moekit.kernels.models._stored import CheckpointError, Stored, tensor_error
+from moekit.kernels.models._weights import (
+    INT4_TABLE,
+    MXFP4,
+    Rearranged,
+    Scheme,
+    Weight,
+    halved_e8m0,
+)
+
+_Type = gguf.GGMLQuantizationType
+_FLOATS = {_Type.F32: torch.float32, _Type.F16: torch.float16, _Type.BF16: torch.bfloat16}
+_SCHEMES = {_Type.Q4_0: Scheme(INT4_TABLE, torch.float16), _Type.MXFP4: MXFP4}
+
+
+class _Architecture(NamedTuple):
+    name: str
+    # llama.cpp's converter reorders these rows to suit its rotary embedding.
+    permutes_query_and_key: bool = False
+
+
+# By transformers' model type. Each is known to need no rearrangement but those in `_dense_weight`.
+_ARCHITECTURES = {
+    "deepseek_v3": _Architecture("deepseek2"),
+    "glm4_moe": _Architecture("glm4moe"),
+    "gpt_oss": _Architecture("gpt-oss"),
+    "granitemoe": _Architecture("granitemoe", permutes_query_and_key=True),
+    "mixtral": _Architecture("llama", permutes_query_and_key=True),
+    "olmoe": _Architecture("olmoe"),
+    "qwen3_moe": _Architecture("qwen3moe"),
+}
+# Parameters that the gguf package knows under no name, or under an older one.
+_BLOCK_NAMES = {
+    "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
+    "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "self_attn.sinks": "attn_sinks.weight",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks(Weight):
+    """Rows of ggml's quantised blocks, as bytes."""
+
+    type: Any
+
+    always_out_in: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(gguf.quant_shape_from_byte_shape(self.values.shape, self.type))
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return _SCHEMES.get(self.type)
+
+    def read(self) -> torch.Tensor:
+        try:
+            return torch.from_numpy(gguf.dequantize(self.values.read().numpy(), self.type))
+        except NotImplementedError:
+            raise self.values.error(f"has the unsupported type {self.type.name}") from None
+
+    def groups(self) -> tuple[torch.Tensor, torch.Tensor]:
+        blocks = self.values.read().unflatten(-1, (-1, gguf.GGML_QUANT_SIZES[self.type][1]))
+        head, body = blocks[..., :-16].contiguous(), blocks[..., -16:]
+        scales = head.view(torch.float16) if self.type == _Type.Q4_0 else halved_e8m0(head)
+        # A block's byte j holds values j and j + 16; ours holds 2j and 2j + 1.
+        even, odd = body[..., 0::2], body[..., 1::2]
+        codes = torch.cat([(even & 15) | (odd << 4), (even >> 4) | (odd & 240)], dim=-1)
+        return codes.flatten(-2), scales.squeeze(-1)
+
+
+class _Reader(gguf.GGUFReader):
+    """Says which tensor the library stumbled over."""
+
+    def _build_tensors(self, start: int, fields: list[Any]) -> None:
+        tensors = []
+        for field in fields:
+            path, type_id = Path(str(self.data.filename)), int(field.parts[4][0])
+            if type_id not in set(_Type):
+                raise tensor_error(path, field.name, f"has the unknown type {type_id}")
+            try:
+                super()._build_tensors(start, [field])
+            except ValueError:
+                problem = "is cut off or misshapen: the file is truncated or damaged"
+                raise tensor_error(path, field.name, problem) from None
+            tensors += self.tensors
+        self.tensors: list[Any] = tensors
+
+
+def split_names(name: str) -> list[str]:
+    """All the files of a model that gguf-split cut up, given any one."""
+    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name):
+        return [f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf" for n in range(int(split[2]))]
+    return [name]
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._architecture = None
+        self._weights: dict[str, Weight] = {}
+        for name in split_names(path.name):
+            self._add(path.with_name(name))
+
+    def _add(self, path: Path) -> None:
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing")
+        try:
+            reader = _Reader(path)
+        except CheckpointError:
+            raise
+        except (ValueError, IndexError, KeyError) as error:
+            raise CheckpointError(f"{path} is not a GGUF file, or is truncated: {error}") from None
+        if reader.byte_order != "I":
+            raise CheckpointError(f"{path} is big-endian, which is not supported")
+        if field := reader.get_field("general.architecture"):
+            self._architecture = field.contents()
+        for tensor in reader.tensors:
+            shape, type = tuple(reversed(tensor.shape.tolist())), tensor.tensor_type
+            stored = functools.partial(Stored, path, tensor.name, offset=tensor.data_offset)
+            if type in _FLOATS:
+                self._weights[tensor.name] = Weight(stored(_FLOATS[type], shape))
+            else:
+                byte_shape = tuple(gguf.quant_shape_to_byte_shape(shape, type))
+                self._weights[tensor.name] = Blocks(stored(torch.uint8, byte_shape), type)
+
+    def _weight(self, name: str) -> Weight:
+        if name not in self._weights:
+            raise tensor_error(self.path, name, "is missing")
+        return self._weights[name]
+
+    def experts(self, layer: Geometry) -> list[list[Matrix]]:
+        block = f"blk.{_block_of(layer.name)[0]}"
+        count, hidden, rows = layer.num_experts, layer.hidden_size, layer.intermediate_size
+        if f"{block}.ffn_gate_up_exps.weight" in self._weights and not layer.gating.interleaved:
+            shapes = {"gate_up": (2 * rows, hidden), "down": (hidden, rows)}
+        else:
+            shapes = {"gate": (rows, hidden), "up": (rows, hidden), "down": (hidden, rows)}
+        projections = [
+            unstack(self._weight(f"{block}.ffn_{name}_exps.weight"), count, *shape)
+            for name, shape in shapes.items()
+        ]
+        return [list(matrices) for matrices in zip(*projections, strict=True)]
+
+    def dense(self, skeleton: Any) -> Mapping[str, Weight] | None:
+        """The other weights by the model's names, or None if they must come from elsewhere."""
+        config = skeleton.config
+        architecture = _ARCHITECTURES.get(config.model_type)
+        if architecture is None or "token_embd.weight" not in self._weights:
+            return None
+        if self._architecture != architecture.name:
+            raise CheckpointError(
+                f"{self.path} holds a {self._architecture} model, but config.json describes "
+                f"{config.model_type} ({architecture.name})"
+            )
+        code = next(
+            code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.name
+        )
+        names = gguf.get_tensor_name_map(code, config.num_hidden_layers)
+        return {
+            name: self._dense_weight(name, names, architecture, config)
+            for name in skeleton.state_dict()
+            if not name.endswith(MATRICES) and name not in skeleton.all_tied_weights_keys
+        }
+
+    def _dense_weight(
+        self, name: str, names: Any, architecture: _Architecture, config: Any
+    ) -> Weight:
+        index, inner = _block_of(name)
+
+        def in_block(*suffixes: str) -> list[Weight]:
+            return [self._weight(f"blk.{index}.{suffix}") for suffix in suffixes]
+
+        if inner in _BLOCK_NAMES:
+            return in_block(_BLOCK_NAMES[inner])[0]
+        if inner == "mlp.experts.gate_up_proj_bias":
+            return Rearranged.of(_interleave, *in_block("ffn_gate_exps.bias", "ffn_up_exps.bias"))
+        if (
+            inner == "self_attn.kv_b_proj.weight"
+            and f"blk.{index}.attn_k_b.weight" in self._weights
+        ):
+            return Rearranged.of(_join_heads, *in_block("attn_k_b.weight", "attn_v_b.weight"))
+        weight = self._weight(names.get_name(name, try_suffixes=(".weight", ".bias")) or name)
+        if architecture.permutes_query_and_key and re.match(r"self_attn\.[qk]_proj\.", inner):
+            heads = config.num_attention_heads if ".q_proj" in inner else config.num_key_value_heads
+            return Rearranged.of(functools.partial(_unpermute, heads), weight)
+        return weight
+
+
+def _block_of(name: str) -> tuple[str | None, str]:
+    """Splits a name in the model into its decoder layer's number and the rest."""
+    found = re.search(r"layers\.(\d+)\.(.*)", name)
+    return (found[1], found[2]) if found else (None, name)
+
+
+def _interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return torch.stack([gate, up], dim=-1).flatten(-2)
+
+
+def _join_heads(key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return torch.cat([key.mT, value], dim=1).flatten(0, 1)
+
+
+def _unpermute(heads: int, rows: torch.Tensor) -> torch.Tensor:
+    return rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)

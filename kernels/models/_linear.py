@@ -1,0 +1,89 @@
+"""Float32 linear layers whose weights stay in the checkpoint's bf16.
+
+Once the experts are quantised, attention and the output head are most of what a decoded token
+reads. Widening their weights as they are read halves that, and loses nothing.
+"""
+
+import torch
+import torch.nn.functional as F
+
+import moekit.kernels.models._native as _native
+from moekit.kernels.cpu_moe import CpuPool
+
+# Models only call these. Some others have their weight read, and must keep its type.
+_NAMES = frozenset(
+    {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"}
+    | {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "in_proj_qkvz"}
+)
+# With more, widening the weights for torch's matrix product pays.
+_STREAMED_TOKENS = 32
+_WIDENED_VALUES = 1 << 22
+
+
+class WideningLinear(torch.nn.Linear):
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.nn.Parameter | None, pool: CpuPool
+    ) -> None:
+        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        self.weight = torch.nn.Parameter(weight, requires_grad=False)
+        self.register_parameter("bias", bias)
+        self._pool, self._pool_address = pool, pool.address
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, bias = self.weight, self.bias
+        if input.requires_grad or weight.requires_grad or not _fits(input, weight):
+            return F.linear(input, weight.to(input.dtype), bias)
+        linear = _op if torch.compiler.is_compiling() else _linear
+        y: torch.Tensor = linear(input, weight, self._pool_address)
+        return y if bias is None else y.add_(bias)
+
+
+def _fits(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """The model may have been moved or cast since it was loaded."""
+    return (
+        x.dtype is torch.float32
+        and weight.dtype is torch.bfloat16
+        and x.is_cpu
+        and weight.is_cpu
+        and weight.is_contiguous()
+        and x.shape[-1] == weight.shape[1]
+        and x.shape[-1] % _native.COLUMNS == 0
+    )
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, pool: int) -> torch.Tensor:
+    rows, columns = weight.shape
+    x, tokens = x.contiguous(), x.numel() // columns
+    y = x.new_empty((*x.shape[:-1], rows))
+    if tokens <= _STREAMED_TOKENS:
+        _native.linear(pool, x.data_ptr(), weight.data_ptr(), y.data_ptr(), tokens, rows, columns)
+        return y
+    step = max(_WIDENED_VALUES // columns, 1)
+    for part, out in zip(weight.split(step), y.view(tokens, rows).split(step, 1), strict=True):
+        torch.mm(x.view(tokens, columns), part.float().T, out=out)
+    return y
+
+
+_op = torch.library.custom_op("moekit::widening_linear", _linear, mutates_args=())
+
+
+@_op.register_fake
+def _(x: torch.Tensor, weight: torch.Tensor, pool: int) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def narrow_linears(model: torch.nn.Module, pool: CpuPool) -> None:
+    """Replaces each listed float32 layer whose values all fit bf16."""
+    names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    for name in names:
+        if name.rpartition(".")[2] not in _NAMES:
+            continue
+        layer = model.get_submodule(name)
+        weight = layer.get_parameter("weight").detach()
+        if weight.dtype is torch.float32 and weight.shape[1] % _native.COLUMNS == 0:
+            narrow = weight.bfloat16().contiguous()
+            step = max(_WIDENED_VALUES // weight.shape[1], 1)
+            if all(
+                map(torch.equal, map(torch.Tensor.float, narrow.split(step)), weight.split(step))
+            ):
+                model.set_submodule(name, WideningLinear(narrow, layer._parameters["bias"], pool))

@@ -1,0 +1,137 @@
+"""`load_model`."""
+
+import dataclasses
+import warnings
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from transformers.utils.logging import tqdm
+
+from moekit.kernels.cpu_moe import CpuPool, default_pool
+from moekit.kernels.models._checkpoint import Checkpoint, PathLike, open_checkpoint
+from moekit.kernels.models._layers import MATRICES, check_format
+from moekit.kernels.models._linear import narrow_linears
+from moekit.kernels.models._module import PackedExperts
+from moekit.kernels.models._placement import place
+from moekit.kernels.models._stored import CheckpointError
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load_model(
+    name_or_dir: PathLike,
+    format: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str = "cpu",
+    *,
+    gguf_file: PathLike | None = None,
+    gpu_experts: Any = 0,
+    routing_counts: Any = None,
+    pool: CpuPool | None = None,
+    revision: str | None = None,
+    attn_implementation: str | None = None,
+) -> Any:
+    """Returns a transformers causal language model, for inference, whose experts run on moekit.
+
+    Args:
+        name_or_dir: A Hugging Face name, a checkpoint's folder, or a folder from `moekit pack`.
+        format: What the CPU's experts become: "int8" (the default), "int4" or "bf16". Four-bit
+            groups keep their stored values unless this is "bf16". A packed model has its own.
+        dtype: The type that all else computes in: by default float32 on the CPU, and on a GPU the
+            checkpoint's, which "auto" also means.
+        device: Where all but the CPU's experts live: "cpu" or a CUDA device.
+        gguf_file: A GGUF file to take the weights from: a path, or a name in the model's folder.
+        gpu_experts: How many experts of each layer live on the GPU, or a bool mask of shape
+            [experts] or [expert layers, experts].
+        routing_counts: From `count_routing`. It puts the busiest experts on the GPU.
+        pool: The threads that run the CPU's experts.
+        revision: The branch, tag or commit of a model on the hub.
+        attn_implementation: As in `from_pretrained`.
+    """
+    check_format(format)
+    device = _device(device)
+    if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
+        raise ValueError(f"dtype must be {', '.join(_DTYPES)} or 'auto'; got {dtype!r}")
+    checkpoint = open_checkpoint(name_or_dir, gguf_file, revision)
+    if dtype is None:
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+    if isinstance(dtype, str):
+        dtype = _DTYPES.get(dtype, checkpoint.dtype)
+    layers = checkpoint.layers
+    experts = min(layer.geometry.num_experts for layer in layers)
+    placement = place(gpu_experts, routing_counts, len(layers), experts)
+    if any(placement) and device.type == "cpu":
+        raise ValueError('gpu_experts needs device="cuda"')
+
+    model = _without_experts(checkpoint, dtype, attn_implementation).to(device)
+    if device.type == "cpu" and dtype is torch.float32:
+        narrow_linears(model, pool or default_pool())
+    for layer, on_gpu in zip(tqdm(layers, desc="Loading experts"), placement, strict=True):
+        module = PackedExperts(layer, on_gpu, format, pool, dtype, device)
+        model.set_submodule(layer.geometry.name, module)
+    model.save_pretrained = _refuse_to_save
+    return model.requires_grad_(False).eval()
+
+
+def _device(name: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be the CPU or a CUDA device, got {name!r}")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs")
+    return device
+
+
+@dataclasses.dataclass
+class _Unread:
+    """transformers takes `tensor[...]` when it needs the values, as with a safetensors slice."""
+
+    checkpoint: Checkpoint
+    name: str
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.checkpoint.read_dense(self.name)[index]
+
+
+def _without_experts(checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None) -> Any:
+    """Lets transformers load all the rest, with its own renamings, ties and float32 exceptions."""
+    skeleton, folder = checkpoint.skeleton, checkpoint.files.folder
+    state: dict[str, Any] = {name: _Unread(checkpoint, name) for name in checkpoint.dense}
+    names = [layer.geometry.name for layer in checkpoint.layers]
+    for name in (f"{layer}.{matrix}" for layer in names for matrix in MATRICES):
+        # One value with no strides takes no memory, and spares the weight a random initialisation.
+        state[name] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(name).shape)
+    generation = None
+    if (folder / "generation_config.json").is_file():
+        generation = transformers.GenerationConfig.from_pretrained(folder)
+    model, report = type(skeleton).from_pretrained(
+        None,
+        config=skeleton.config,
+        state_dict=state,
+        dtype=dtype,
+        generation_config=generation,
+        attn_implementation=attention,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise CheckpointError(f"{folder}: tensor {min(report['missing_keys'])} is missing")
+    if checkpoint.unused:
+        warnings.warn(
+            f"{folder}: the model has no place for {len(checkpoint.unused)} of the checkpoint's "
+            f"tensors, such as {checkpoint.unused[0]}",
+            stacklevel=3,
+        )
+    for name in names:
+        model.set_submodule(name, torch.nn.Identity())  # `to` would give the stand-ins their size.
+    model.name_or_path = model.config.name_or_path = checkpoint.files.name
+    return model
+
+
+def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
+    raise NotImplementedError(
+        "save_pretrained would leave out the packed experts: store the model with `moekit pack`"
+    )

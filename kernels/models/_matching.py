@@ -1,0 +1,160 @@
+"""Matches a checkpoint's weights to a model, by transformers' own table of renamings."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from moekit.kernels.models._layers import BIASES, MATRICES, Geometry, Matrix
+from moekit.kernels.models._stored import tensor_error
+from moekit.kernels.models._weights import Weight
+
+
+class _Source(NamedTuple):
+    """A weight under its checkpoint name, and the transformers converter that would take it."""
+
+    name: str
+    weight: Weight
+    converter: Any
+    pattern: str | None
+
+
+@dataclasses.dataclass
+class Matching:
+    """`origin` is the file to blame for a tensor that is in none."""
+
+    skeleton: Any
+    weights: Mapping[str, Weight]
+    origin: Path
+
+    def __post_init__(self) -> None:
+        self._wanted = self.skeleton.state_dict()
+        transforms = get_model_conversion_mapping(self.skeleton)
+        renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
+        by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
+        prefix = self.skeleton.base_model_prefix
+        self._sources: dict[str, list[_Source]] = collections.defaultdict(list)
+        # Published checkpoints carry these on purpose, as DeepSeek's does its prediction layer.
+        spare = [r"rotary_emb\.inv_freq", *(self.skeleton._keys_to_ignore_on_load_unexpected or ())]
+        self.unused: list[str] = []
+        for name, weight in self.weights.items():
+            target, pattern = rename_source_key(name, renamings, converters, prefix, self._wanted)
+            if target not in self._wanted and name in self._wanted:
+                target, pattern = name, None
+            if target not in self._wanted:
+                if not any(re.search(known, target) for known in spare):
+                    self.unused.append(name)
+                continue
+            source = _Source(name, weight, by_pattern.get(pattern), pattern)
+            first, *others = source.converter.target_patterns if pattern else [""]
+            for parameter in (target, *(target.replace(first, other) for other in others)):
+                self._sources[parameter].append(source)
+
+    def dense(self, layers: Sequence[Geometry]) -> dict[str, Weight]:
+        """All but the experts' matrices, by checkpoint name."""
+        experts = {f"{layer.name}.{matrix}" for layer in layers for matrix in MATRICES}
+        tied = self.skeleton.all_tied_weights_keys
+        optional = {name for name, twin in tied.items() if twin in self._sources}
+        optional |= {twin for name, twin in tied.items() if name in self._sources}
+        ignored = self.skeleton._keys_to_ignore_on_load_missing or ()
+        dense = {}
+        for name, tensor in self._wanted.items():
+            if name in experts or (
+                name not in self._sources
+                and (name in optional or any(re.search(pattern, name) for pattern in ignored))
+            ):
+                continue
+            for source in self._required(name):
+                if source.converter is None:
+                    expect_shape(source.weight, tuple(tensor.shape))
+                if tensor.is_floating_point():
+                    _expect_floats(source.weight)
+                dense[source.name] = source.weight
+        return dense
+
+    def biases(self, layer: Geometry) -> list[Weight]:
+        names = [f"{layer.name}.{bias}" for bias in BIASES if layer.has_bias]
+        return [self._required(name)[0].weight for name in names]
+
+    def experts(self, layer: Geometry) -> list[list[Matrix]]:
+        hidden, intermediate = layer.hidden_size, layer.intermediate_size
+        gate_up = self._projections(layer, "gate_up_proj", 2 * intermediate, hidden)
+        down = self._projections(layer, "down_proj", hidden, intermediate)
+        return [list(matrices) for matrices in zip(*gate_up, *down, strict=True)]
+
+    def _required(self, name: str) -> list[_Source]:
+        if name not in self._sources:
+            raise tensor_error(self.origin, name, "is missing")
+        return self._sources[name]
+
+    def _projections(
+        self, layer: Geometry, parameter: str, rows: int, columns: int
+    ) -> list[list[Matrix]]:
+        """Every expert's matrix, for each of the projections that the parameter is stored as."""
+        sources = self._required(f"{layer.name}.{parameter}")
+        weight, converter = sources[0].weight, sources[0].converter
+        if converter is None:
+            transposed = layer.transposed and not weight.always_out_in
+            return [unstack(weight, layer.num_experts, rows, columns, transposed)]
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+        if steps == [("Transpose", None)] and converter.operations[0].check_dims:
+            transposed = weight.shape[1:] != (rows, columns)
+            return [unstack(weight, layer.num_experts, rows, columns, transposed)]
+        merge, join = ("MergeModulelist", 0), ("Concatenate", 1)
+        known = steps in ([merge], [merge, join], [join]) and len(converter.target_patterns) == 1
+        if not known or layer.transposed or layer.gating.interleaved:
+            raise weight.values.error("is in a layout that moekit cannot stream")
+        rows //= len(converter.source_patterns)
+        projections = []
+        for pattern in converter.source_patterns:
+            found = [source for source in sources if source.pattern == pattern]
+            if not found:
+                raise tensor_error(self.origin, f"{pattern} of {layer.name}", "is missing")
+            if merge in steps:
+                projections.append(self._per_expert(found, layer.num_experts, rows, columns))
+            else:
+                projections.append(unstack(found[0].weight, layer.num_experts, rows, columns))
+        return projections
+
+    def _per_expert(
+        self, sources: Sequence[_Source], count: int, rows: int, columns: int
+    ) -> list[Matrix]:
+        matrices = {}
+        for source in sources:
+            numbered = re.fullmatch(r"(.*experts\.)(\d+)(\..*)", source.name)
+            if numbered is None or int(numbered[2]) >= count:
+                raise source.weight.values.error(f"is not one of config.json's {count} experts")
+            expect_shape(source.weight, (rows, columns))
+            _expect_floats(source.weight)
+            matrices[int(numbered[2])] = Matrix(source.weight)
+        assert numbered is not None
+        if missing := set(range(count)) - set(matrices):
+            name = f"{numbered[1]}{min(missing)}{numbered[3]}"
+            raise tensor_error(self.origin, name, "is missing")
+        return [matrices[expert] for expert in range(count)]
+
+
+def unstack(
+    weight: Weight, count: int, rows: int, columns: int, transposed: bool = False
+) -> list[Matrix]:
+    expect_shape(weight, (count, columns, rows) if transposed else (count, rows, columns))
+    _expect_floats(weight)
+    return [Matrix(weight[expert], transposed) for expert in range(count)]
+
+
+def expect_shape(weight: Weight, shape: tuple[int, ...]) -> None:
+    if weight.shape != shape:
+        raise weight.values.error(
+            f"holds a weight of shape {list(weight.shape)}, but config.json implies {list(shape)}"
+        )
+
+
+def _expect_floats(weight: Weight) -> None:
+    if not weight.quantised and not weight.values.dtype.is_floating_point:
+        raise weight.values.error(f"has the unsupported type {weight.values.dtype}")

@@ -1,0 +1,134 @@
+"""The module that stands in for a transformers model's experts."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from moekit.kernels.cpu_moe import CpuPool
+from moekit.kernels.gpu_moe import moe_experts
+from moekit.kernels.models._host_queue import HostQueue
+from moekit.kernels.models._layers import Layer
+
+_GPU_TENSORS = ("gate_up", "down", "gate_up_bias", "down_bias")
+
+_handles = itertools.count()
+_modules: "weakref.WeakValueDictionary[int, PackedExperts]" = weakref.WeakValueDictionary()
+
+
+class PackedExperts(torch.nn.Module):
+    """Experts packed in CPU memory, but for `gpu_experts`, which are buffers on the device."""
+
+    slots: torch.Tensor
+    gate_up: torch.Tensor
+    down: torch.Tensor
+    gate_up_bias: torch.Tensor | None
+    down_bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        layer: Layer,
+        gpu_experts: Sequence[int],
+        format: str | None,
+        pool: CpuPool | None,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        self.num_experts = layer.geometry.num_experts
+        self.activation = layer.geometry.gating.activation
+        self.gpu_experts = tuple(gpu_experts)
+        rest = sorted(set(range(self.num_experts)) - set(gpu_experts))
+        self.cpu_layer = layer.pack(rest, format, pool) if rest else None
+        self._queue = HostQueue(self.cpu_layer) if self.cpu_layer else None
+
+        # Row 0 maps an id to the CPU's slot and row 1 to the GPU's. -1 and E index the last column.
+        slots = torch.full((2, self.num_experts + 1), -1, dtype=torch.int32, device="cpu")
+        holds_all = self.cpu_layer is not None and self.cpu_layer.num_experts == self.num_experts
+        slots[0, rest] = slots.new_tensor(rest if holds_all else range(len(rest)))
+        slots[1, list(gpu_experts)] = slots.new_tensor(range(len(gpu_experts)))
+        self.register_buffer("slots", slots.to(device), persistent=False)
+        tensors = _stack(layer, gpu_experts, dtype, device) if gpu_experts else ()
+        for name, tensor in itertools.zip_longest(_GPU_TENSORS, tensors):
+            self.register_buffer(name, tensor, persistent=False)
+        self._handle = next(_handles)
+        _modules[self._handle] = self
+
+    def extra_repr(self) -> str:
+        on_gpu = len(self.gpu_experts)
+        format = f" as {self.cpu_layer.format}" if self.cpu_layer else ""
+        return f"{self.num_experts - on_gpu} on the CPU{format}, {on_gpu} on the GPU"
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        if self.cpu_layer is None:
+            return self._on_gpu(x, self.slots[1, ids], weights)
+        # The op lets torch.compile trace the call, and makes backward fail rather than skip the
+        # experts. It costs too much host time to go through otherwise.
+        if torch.compiler.is_compiling() or x.requires_grad or weights.requires_grad:
+            y: torch.Tensor = _op(x, ids, weights, self._handle)
+            return y
+        return self._run(x, ids, weights)
+
+    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        assert self.cpu_layer is not None and self._queue is not None
+        if x.is_cpu and not self.gpu_experts:
+            return self.cpu_layer(x, ids, weights)
+        shape, top_k = x.shape, ids.shape[-1]
+        x, weights = x.reshape(-1, shape[-1]), weights.reshape(-1, top_k)
+        cpu_ids, gpu_ids = self.slots[:, ids.reshape(-1, top_k)].contiguous()
+        if x.is_cpu:  # The model was moved off its GPU.
+            return (self.cpu_layer(x, cpu_ids, weights) + self._on_gpu(x, gpu_ids, weights)).view(
+                shape
+            )
+        with self._queue.running(x, cpu_ids, weights) as y:
+            gpu_part = self._on_gpu(x, gpu_ids, weights) if self.gpu_experts else None
+        return (y if gpu_part is None else y.add_(gpu_part)).view(shape)
+
+    def _on_gpu(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return moe_experts(
+            x.to(self.down.dtype),
+            self.gate_up,
+            self.down,
+            ids,
+            weights,
+            activation=self.activation,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+        ).to(x.dtype)
+
+
+def _stack(
+    layer: Layer, experts: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, ...]:
+    """`_GPU_TENSORS`, without the biases if there are none."""
+    hidden, width = layer.geometry.hidden_size, layer.geometry.intermediate_size
+    gate_up = torch.empty(len(experts), 2 * width, hidden, dtype=dtype, device=device)
+    down = torch.empty(len(experts), hidden, width, dtype=dtype, device=device)
+    for slot, matrices in enumerate(layer.read(experts)):
+        for target, matrix in zip((*gate_up[slot].chunk(2), down[slot]), matrices, strict=True):
+            target.copy_(matrix)
+    if (biases := layer.read_biases(experts)) is None:
+        return gate_up, down
+    return gate_up, down, torch.cat(biases[:2], 1).to(gate_up), biases[2].to(down)
+
+
+@torch.library.custom_op("moekit::packed_experts", mutates_args=())
+def _op(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: int) -> torch.Tensor:
+    return _modules[handle]._run(x.detach(), ids, weights.detach())
+
+
+@_op.register_fake
+def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: int) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
+def _no_backward(context: Any, gradient: torch.Tensor) -> None:
+    raise RuntimeError(
+        "experts packed on the CPU have no gradients: to train, load the model with "
+        'from_pretrained(..., experts_implementation="moekit")'
+    )
+
+
+_op.register_autograd(_no_backward)

@@ -1,0 +1,149 @@
+"""Tensors where they lie on disk, and the safetensors headers that say where that is."""
+
+import dataclasses
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, disagrees with its configuration, or is of an unsupported kind."""
+
+
+def tensor_error(path: Path, name: str, problem: str) -> CheckpointError:
+    return CheckpointError(f"{path}: tensor {name} {problem}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A row-major tensor in a file.
+
+    It is read rather than mapped, so the pages of experts that are already packed do not stay in
+    the process. The safetensors library also cannot say which tensor a damaged file has lost.
+    """
+
+    path: Path
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, index: int) -> "Stored":
+        offset = self.offset + index * (self.nbytes // self.shape[0])
+        return dataclasses.replace(self, shape=self.shape[1:], offset=offset)
+
+    def read(self) -> torch.Tensor:
+        data = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        with open(self.path, "rb") as file:
+            file.seek(self.offset)
+            if file.readinto(data.numpy().data) != self.nbytes:
+                raise self.error("is cut off: the file is truncated")
+        return data.view(self.dtype).view(self.shape)
+
+    def error(self, problem: str) -> CheckpointError:
+        return tensor_error(self.path, self.name, problem)
+
+    def expect(self, *shapes: tuple[int, ...]) -> None:
+        if self.shape not in shapes:
+            wanted = " or ".join(str(list(shape)) for shape in shapes)
+            raise self.error(f"has shape {list(self.shape)}, expected {wanted}")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    """The tensors of one safetensors file, all of which are there in full."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        start = 8 + int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(start - 8)) if start <= _MAX_HEADER_BYTES else None
+        except ValueError:
+            header = None
+    if not isinstance(header, dict):
+        raise CheckpointError(f"{path} is not a safetensors file, or is truncated in its header")
+    header.pop("__metadata__", None)
+    tensors = {name: _entry(path, name, entry, start) for name, entry in header.items()}
+    if cut := [tensor for tensor in tensors.values() if tensor.offset + tensor.nbytes > size]:
+        first = min(cut, key=lambda tensor: tensor.offset)
+        needed = max(tensor.offset + tensor.nbytes for tensor in cut)
+        raise first.error(f"is cut off: the file is truncated to {size} of {needed} bytes")
+    return tensors
+
+
+def _entry(path: Path, name: str, entry: Any, start: int) -> Stored:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]}:
+            if dtype not in _DTYPES:
+                raise tensor_error(path, name, f"has the unsupported type {dtype}")
+            if all(isinstance(number, int) and number >= 0 for number in (begin, *shape)):
+                tensor = Stored(path, name, _DTYPES[dtype], tuple(shape), start + begin)
+                if tensor.nbytes == end - begin:
+                    return tensor
+    raise tensor_error(path, name, f"has a damaged header entry: {entry}")
+
+
+def shard_of_tensor(folder: Path) -> dict[str, str]:
+    index = folder / INDEX_FILE
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+        raise CheckpointError(f"{index} has no valid weight_map")
+    return shards
+
+
+def read_folder(folder: Path) -> dict[str, Stored]:
+    """The tensors of a checkpoint, sharded or not. As in transformers, the single file wins."""
+    if (folder / SINGLE_FILE).is_file():
+        return read_header(folder / SINGLE_FILE)
+    if not (folder / INDEX_FILE).is_file():
+        raise CheckpointError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
+    headers: dict[str, dict[str, Stored]] = {}
+    tensors = {}
+    for name, shard in shard_of_tensor(folder).items():
+        path = folder / shard
+        if shard not in headers:
+            if not path.is_file():
+                raise tensor_error(path, name, "cannot be read: the file is missing")
+            headers[shard] = read_header(path)
+        if name not in headers[shard]:
+            raise tensor_error(path, name, f"is listed in {INDEX_FILE} but is not in the file")
+        tensors[name] = headers[shard][name]
+    return tensors

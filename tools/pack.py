@@ -1,0 +1,52 @@
+"""Quantises a checkpoint's experts once, into a folder that `load_model` reopens in seconds.
+
+moekit pack MODEL FOLDER [--format=int4]
+
+MODEL is a Hugging Face name or a checkpoint's folder. FOLDER must be new or empty.
+"""
+
+import collections
+import signal
+import sys
+from pathlib import Path
+
+from absl import flags
+
+from moekit import _cli
+
+_FORMAT = flags.DEFINE_enum(
+    "format",
+    "int8",
+    ["bf16", "int8", "int4"],
+    "What the experts become. Four-bit groups keep their stored values unless this is bf16.",
+)
+_GGUF_FILE = flags.DEFINE_string("gguf_file", None, "A GGUF file to take the weights from.")
+_REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit on the hub.")
+_THREADS = flags.DEFINE_integer("threads", None, "Threads that quantise.", lower_bound=1)
+
+
+def main(argv: list[str]) -> None:
+    if len(argv) != 3 or not all(argv):
+        raise _cli.UsageError("give a model and a folder to write: moekit pack MODEL FOLDER")
+    model, destination = argv[1], Path(argv[2]).expanduser()
+    try:
+        from moekit.kernels import CpuPool
+        from moekit.kernels.models import _checkpoint, _pack
+    except ImportError as error:
+        raise _cli.UsageError(str(error)) from error
+    # As an exception, so that the half-written folder is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    _pack.check_destination(destination)
+    try:
+        checkpoint = _checkpoint.open_checkpoint(model, _GGUF_FILE.value, _REVISION.value)
+        pool = CpuPool(_THREADS.value) if _THREADS.value else None
+        formats = _pack.pack(checkpoint, destination, _FORMAT.value, pool)
+    except (ValueError, MemoryError) as error:
+        raise _cli.UsageError(str(error) or "out of memory") from error
+    layers = ", ".join(f"{count} as {name}" for name, count in collections.Counter(formats).items())
+    megabytes = sum(path.stat().st_size for path in destination.resolve().iterdir()) / 1e6
+    print(f"wrote {destination} ({megabytes:,.1f} MB); expert layers: {layers}")
+
+
+if __name__ == "__main__":
+    _cli.run(main)
