@@ -1,0 +1,71 @@
+"""`experts_implementation="moekit"`, and the refusal of gating that moekit does not have."""
+
+import pytest
+import torch
+import transformers
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+from moekit.golden.compare import Tolerance, assert_close
+from moekit.kernels import load_model
+from tests.models import tiny
+
+
+def stock(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="moekit"
+    )
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logits_and_gradients_match_eager(family):
+    folder, ids = tiny.published(family), tiny.tokens()
+    model, reference = stock(folder), tiny.eager(folder).requires_grad_(True)
+    ours, theirs = model(ids, labels=ids), reference(ids, labels=ids)
+    assert_close(ours.logits, theirs.logits, tiny.FLOAT32)
+    (ours.loss + theirs.loss).backward()
+    for name, parameter in reference.named_parameters():
+        gradient = model.get_parameter(name).grad
+        # A floor of 1: the gradient of an attention key's bias is zero but for rounding.
+        if parameter.grad.abs().max() > 1e-6:
+            assert_close(gradient, parameter.grad, Tolerance(1e-3, 4e-3, floor=1), name=name)
+
+
+def test_compiles_as_one_graph_before_any_eager_call():
+    model, ids = stock(tiny.published("gpt_oss")), tiny.tokens(4)
+    with torch.no_grad():
+        logits = torch.compile(model, backend="eager", fullgraph=True)(ids).logits
+    assert_close(logits, tiny.eager(tiny.published("gpt_oss"))(ids).logits, tiny.FLOAT32)
+
+
+@pytest.mark.parametrize("activation", ["relu", "quick_gelu", "gelu_10", "prelu"])
+def test_another_activation_is_refused(activation, tmp_path):
+    tiny.save(tiny.build("mixtral", hidden_act=activation), tmp_path)
+    with pytest.raises(ValueError, match="MixtralExperts gates its experts in a way"):
+        load_model(tmp_path)
+    with pytest.raises(ValueError, match="MixtralExperts gates its experts in a way"):
+        stock(tmp_path)(tiny.tokens())
+
+
+@pytest.mark.parametrize(("constant", "value"), [("limit", 10.0), ("alpha", 1.7)])
+def test_gpt_oss_with_other_constants_is_refused(constant, value):
+    model = stock(tiny.published("gpt_oss"))
+    for module in model.modules():
+        if isinstance(module, GptOssExperts):
+            setattr(module, constant, value)
+    with pytest.raises(ValueError, match="does not implement"):
+        model(tiny.tokens())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "message"),
+    [
+        ("deepseek_v4", "DeepseekV4Experts gates its experts in a way"),  # A clamped SiLU.
+        ("nemotron_h", "NemotronHExperts has no gate"),
+        ("llama", "LlamaForCausalLM has no layers with transformers' experts interface"),
+        ("vit", "not a causal language model"),
+    ],
+)
+def test_models_are_refused_before_any_weight_is_needed(model_type, message, tmp_path):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        load_model(tmp_path)

@@ -1,0 +1,65 @@
+"""The whole-model benchmark, on a tiny model."""
+
+import json
+
+import pytest
+import torch
+
+from moekit.bench.whole_model.worker import EngineFailed, Worker
+from tests import support
+from tests.models import tiny
+
+
+def bench(folder, *flags, **options):
+    text = folder / "text.txt"
+    text.write_text(" ".join(f"w{token}" for token in tiny.tokens(64)[0].tolist()))
+    sizes = ["--prompt_tokens=40", "--decode_tokens=3", "--decode_context=9", "--quality_tokens=64"]
+    files = [f"--model={folder}", f"--text={text}", f"--output={folder / 'records.jsonl'}"]
+    common = ["--rounds=2", "--threads=1", "--quant_mode=int8", "--stock_dtype=float32"]
+    result = support.run_python(
+        "-m", "moekit.bench.model", *sizes, *files, *common, *flags, **options
+    )
+    return result, list(map(json.loads, (folder / "records.jsonl").read_text().splitlines()))
+
+
+def test_reports_every_figure(tmp_path):
+    result, records = bench(
+        tiny.copy("granitemoe", tmp_path), env={"XDG_CACHE_HOME": str(tmp_path)}
+    )
+    assert result.returncode == 0, result.stderr
+    assert "llama.cpp skipped: not built" in result.stdout
+    timed = {(r["implementation"], r["case"]["phase"]): r for r in records if r["status"] == "ok"}
+    for phase, tokens in (("prefill", 40), ("decode", 3)):
+        ours, stock = timed["moekit", phase], timed["transformers", phase]
+        assert ours["tokens_per_second"] == pytest.approx(tokens / ours["median_us"] * 1e6)
+        ratio = stock["median_us"] / ours["median_us"]
+        assert ours["speedup_over_transformers"] == pytest.approx(ratio)
+        assert stock["kl"] < 1e-8 < ours["kl"] < 0.05 and stock["top1_agreement"] == 1
+        assert 0 < ours["experts_share"] < 1 and ours["experts_time_over_alone"] > 0
+        assert ours["load_seconds"] > 0 and ours["reopen_seconds"] > 0
+        assert ours["peak_memory_bytes"] > 50e6
+
+
+@pytest.mark.slow
+def test_a_wrong_result_gets_no_time(tmp_path):
+    tensors = tiny.read_tensors(tiny.copy("mixtral", tmp_path))
+    tensors["lm_head.weight"] *= 1000  # Any rounding now changes the prediction entirely.
+    tiny.write_tensors(tmp_path, tensors)
+    result, records = bench(tmp_path, "--peers=none", "--quant_mode=int4")
+    assert result.returncode == 1 and "strayed too far" in result.stderr
+    assert [(record["status"], "median_us" in record) for record in records] == [("wrong", False)]
+
+
+@pytest.mark.gpu
+def test_with_experts_on_both_sides(tmp_path):
+    folder = tiny.without_routing_choices("granitemoe", tmp_path)
+    result, records = bench(
+        folder, "--device=cuda", "--gpu_experts=3", "--peers=none", "--noreopen"
+    )
+    assert result.returncode == 0, result.stderr
+    assert [record["device_name"] for record in records] == [torch.cuda.get_device_name()] * 2
+
+
+def test_an_engine_that_fails_says_why():
+    with pytest.raises(EngineFailed, match="No module named 'absent'"):
+        Worker("absent:Engine", {}, {})

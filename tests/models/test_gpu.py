@@ -1,0 +1,212 @@
+"""The CPU and the GPU together, and training through the back end."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+import transformers
+
+from moekit.golden.compare import EXACT, Tolerance, assert_close
+from moekit.golden.expert_layer import layer_tolerance
+from moekit.kernels import CpuExperts, CpuPool, load_model
+from moekit.kernels.models import _checkpoint, _pack, count_routing
+from moekit.kernels.models._host_queue import HostQueue
+from tests.models import tiny
+
+pytestmark = pytest.mark.gpu
+
+# The GPU's experts round their intermediate to bf16, and the sum of both sides is rounded again.
+BF16 = layer_tolerance("int8", torch.bfloat16, against="original")
+MASK = torch.tensor([[1, 0, 0, 1, 0, 1, 0, 0], [0, 0, 0, 0, 0, 0, 0, 1]]).bool()
+
+
+@contextlib.contextmanager
+def no_syncs():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def batch(tokens, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(tokens, 128, generator=generator).bfloat16()
+    weights, ids = torch.randn(tokens, tiny.EXPERTS, generator=generator).softmax(-1).topk(2)
+    return x.cuda(), ids.cuda(), weights.bfloat16().cuda()
+
+
+def assert_right(y, reference, inputs):
+    x, ids, weights = (tensor.cpu() for tensor in inputs)
+    assert_close(y, reference(x.float(), ids, weights.float()), BF16, dtype=torch.bfloat16)
+
+
+def layers(family, folder=None, **options):
+    model = load_model(folder or tiny.published(family), device="cuda", **options)
+    assert model.dtype == torch.bfloat16 and model.device.type == "cuda"
+    return list(zip(tiny.experts_of(model), tiny.experts_of(tiny.build(family)), strict=True))
+
+
+@pytest.mark.parametrize("gpu_experts", [0, 3, 8, MASK], ids=str)
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_layers_are_right_and_never_sync(family, gpu_experts):
+    for ours, reference in layers(family, gpu_experts=gpu_experts):
+        batches = [batch(tokens, seed) for seed, tokens in enumerate([1, 4100, 65, 7, 64, 1, 130])]
+        with no_syncs():
+            outputs = [ours(*inputs) for inputs in batches]
+        for y, inputs in zip(outputs, batches, strict=True):
+            assert_right(y, reference, inputs)
+        assert ours(*batch(0)).shape == (0, 128)
+
+
+def test_python_does_not_wait_for_the_stream():
+    (ours, reference), _ = layers("mixtral", gpu_experts=3)
+    inputs = batch(5)
+    ours(*inputs)
+    torch.cuda._sleep(2_000_000_000)
+    y = ours(*inputs)
+    assert not torch.cuda.current_stream().query()
+    assert_right(y, reference, inputs)
+
+
+def test_the_gpu_works_while_the_cpu_does():
+    slow = CpuExperts.from_weights(*torch.ones(3, 8, 512, 512), pool=CpuPool(1), isa="scalar")
+    queue, x = HostQueue(slow), torch.ones(1024, 512, device="cuda")
+    ids = torch.arange(8, dtype=torch.int32, device="cuda").repeat(len(x), 1)
+    start, gpu_done, cpu_done = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+    for _ in range(2):  # The first call allocates.
+        start.record()
+        with queue.running(x, ids, ids.float()):
+            x.sum()
+            gpu_done.record()
+        cpu_done.record()
+        torch.cuda.synchronize()
+    assert start.elapsed_time(gpu_done) < gpu_done.elapsed_time(cpu_done)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_a_cuda_graph_replays_with_new_routing(tokens):
+    pairs, static = layers("gpt_oss", gpu_experts=MASK), batch(tokens)
+    for ours, _ in pairs:
+        ours(*static)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = [ours(*static) for ours, _ in pairs]
+    for seed in range(1, 5):
+        pairs[0][0](*batch(100 + seed))  # Eager calls in between share the pinned buffers.
+        for target, source in zip(static, batch(tokens, seed), strict=True):
+            target.copy_(source)
+        graph.replay()
+        for y, (_, reference) in zip(outputs, pairs, strict=True):
+            assert_right(y, reference, static)
+
+
+def test_two_streams_share_the_buffers_safely():
+    (ours, reference), _ = layers("mixtral", gpu_experts=2)
+    streams, batches = [torch.cuda.Stream() for _ in range(2)], [batch(9, n) for n in range(8)]
+    torch.cuda.synchronize()
+    outputs = []
+    for index, inputs in enumerate(batches):
+        with torch.cuda.stream(streams[index % 2]):
+            outputs.append(ours(*inputs))
+    torch.cuda.synchronize()
+    for y, inputs in zip(outputs, batches, strict=True):
+        assert_right(y, reference, inputs)
+
+
+def test_a_model_may_be_deleted_while_its_work_is_queued():
+    (ours, reference), other = layers("mixtral")
+    inputs = batch(3)
+    ours(*inputs)
+    torch.cuda._sleep(2_000_000_000)
+    y = ours(*inputs)
+    del ours, other
+    gc.collect()
+    assert_right(y, reference, inputs)
+
+
+def test_a_packed_model(tmp_path):
+    _pack.pack(_checkpoint.open_checkpoint(tiny.published("gpt_oss")), tmp_path, "int8")
+    for ours, reference in layers("gpt_oss", tmp_path, gpu_experts=MASK):
+        assert_right(ours(*batch(20)), reference, batch(20))
+
+
+def test_generate_with_experts_placed_by_counts(tmp_path):
+    folder = tiny.published("mixtral")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    text = tokenizer.decode(tiny.tokens(64)[0])
+    counts = count_routing(load_model(folder, device="cuda"), text, tokenizer)
+    folder = tiny.without_routing_choices("mixtral", tmp_path)
+    model = load_model(folder, "bf16", "float32", "cuda", gpu_experts=1, routing_counts=counts)
+    assert [m.gpu_experts for m in tiny.experts_of(model)] == [
+        (n,) for n in counts.argmax(1).tolist()
+    ]
+    generated = model.generate(tiny.tokens(4, batch=1).cuda(), max_new_tokens=6, do_sample=False)
+    tiny.assert_greedy(generated, 4, tiny.eager(folder))
+
+
+def test_a_cpu_model_may_be_moved_to_the_gpu_as_pipeline_does(tmp_path):
+    model = load_model(tiny.without_routing_choices("mixtral", tmp_path), format="bf16").to("cuda")
+    generated = model.generate(tiny.tokens(4, batch=1).cuda(), max_new_tokens=6, do_sample=False)
+    tiny.assert_greedy(generated, 4, tiny.eager(tmp_path))
+
+
+def test_compiled_into_cuda_graphs():
+    (ours, _), _ = layers("mixtral", gpu_experts=3)
+    compiled = torch.compile(ours, backend="cudagraphs", fullgraph=True)
+    with torch.no_grad():
+        for seed in range(5):
+            torch.compiler.cudagraph_mark_step_begin()
+            assert_close(compiled(*batch(1, seed)), ours(*batch(1, seed)), EXACT)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_back_end_gradients_in_bf16(family):
+    ours, reference = (tiny.experts_of(tiny.build(family))[0].requires_grad_() for _ in range(2))
+    ours.config._experts_implementation = "moekit"
+    ours.to("cuda", torch.bfloat16)
+    if family == "gpt_oss":  # At the clamp the gradient jumps, and rounding picks the side.
+        for module in (ours, reference):
+            module.gate_up_proj.data /= 4
+    x, ids, weights = batch(256)
+    gradient = batch(256, seed=1)[0]
+    ours(x, ids, weights)
+    with no_syncs():
+        y = ours(x, ids, weights)
+        y.backward(gradient)
+    assert_right(y, reference, (x, ids, weights))
+    reference(x.cpu().float(), ids.cpu(), weights.cpu().float()).backward(gradient.cpu().float())
+    tolerance = Tolerance(BF16.row, BF16.element, floor=1)
+    for mine, theirs in zip(ours.parameters(), reference.parameters(), strict=True):
+        assert_close(mine.grad, theirs.grad, tolerance, dtype=torch.bfloat16)
+
+
+def test_training_follows_eager():
+    ids, losses = tiny.tokens(32, batch=8).cuda(), {}
+    for implementation in ("eager", "moekit"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            tiny.published("qwen3_moe"), dtype=torch.float32, experts_implementation=implementation
+        ).cuda()
+        model.requires_grad_(False).train()
+        trained = [p.requires_grad_() for m in tiny.experts_of(model) for p in m.parameters()]
+        optimizer, curve = torch.optim.Adam(trained, lr=1e-3), []
+        for _ in range(20):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(ids, labels=ids).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            curve.append(loss.detach())
+        losses[implementation] = torch.stack(curve).cpu()
+    assert losses["moekit"][-1] < 0.8 * losses["moekit"][0]
+    assert_close(losses["moekit"], losses["eager"], Tolerance(row=0.02, element=0.02))
+
+
+@pytest.mark.slow
+def test_generate_with_a_static_cache_which_compiles_the_model(tmp_path):
+    folder = tiny.without_routing_choices("granitemoe", tmp_path)
+    model = load_model(folder, "bf16", "float32", "cuda", gpu_experts=3)
+    options = {"max_new_tokens": 8, "do_sample": False, "cache_implementation": "static"}
+    options["compile_config"] = transformers.CompileConfig(fullgraph=True)
+    generated = model.generate(tiny.tokens(4, batch=1).cuda(), **options)
+    tiny.assert_greedy(generated, 4, tiny.eager(folder))

@@ -1,0 +1,123 @@
+"""`moekit pack`, and loading what it wrote."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from moekit.golden.compare import EXACT, assert_close
+from moekit.kernels import CpuExperts, load_model
+from moekit.kernels.models import _checkpoint, _pack
+from tests import support
+from tests.models import formats, tiny
+
+
+def pack(source, destination, format="int8", **options):
+    _pack.pack(_checkpoint.open_checkpoint(source, **options), destination, format)
+    return destination
+
+
+def command(*arguments):
+    return support.run_python("-m", "moekit.tools.pack", *arguments)
+
+
+def assert_same(packed, source, **options):
+    ids = tiny.tokens()
+    assert_close(load_model(packed)(ids).logits, load_model(source, **options)(ids).logits, EXACT)
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("granitemoe", "int4"), ("deepseek_v3", "int8"), ("gpt_oss", "bf16")]
+)
+def test_a_packed_model_gives_the_same_bits(family, format, tmp_path):
+    source = tiny.published(family)
+    assert_same(pack(source, tmp_path / "packed", format), source, format=format)
+
+
+def test_quantised_sources(tmp_path):
+    formats.fp8("qwen3_moe", tmp_path / "fp8")
+    assert_same(pack(tmp_path / "fp8", tmp_path / "a"), tmp_path / "fp8")
+    reference = formats.gpt_oss_mxfp4(tmp_path / "mxfp4")
+    model = load_model(pack(tmp_path / "mxfp4", tmp_path / "b"), format="int8")
+    tiny.assert_stored_unchanged(model, reference)
+    source, gguf = tiny.published("granitemoe"), tmp_path / "model.gguf"
+    formats.gguf_file("granitemoe", gguf)
+    assert_same(pack(source, tmp_path / "c", gguf_file=gguf), source, gguf_file=gguf)
+
+
+def test_dense_weights_are_sharded(tmp_path, monkeypatch):
+    monkeypatch.setattr(_pack, "_DENSE_SHARD_BYTES", 50_000)
+    assert_same(pack(tiny.published("olmoe"), tmp_path), tiny.published("olmoe"))
+    assert len(list(tmp_path.glob("dense-*"))) > 3
+
+
+def test_the_command(tmp_path):
+    source, packed = tiny.copy("mixtral", tmp_path / "source"), tmp_path / "new" / "packed"
+    result = command(source, packed, "--format=int4", "--threads=1")
+    assert result.returncode == 0, result.stderr
+    assert "2 as int4" in result.stdout and "Packing experts" in result.stderr
+    shutil.rmtree(source)
+    assert_same(packed, tiny.published("mixtral"), format="int4")
+    assert transformers.AutoTokenizer.from_pretrained(packed)("w7")["input_ids"] == [7]
+
+
+def test_the_command_reports_a_bad_file_in_one_line(tmp_path):
+    os.truncate(tiny.copy("mixtral", tmp_path / "source") / "model.safetensors", 100_000)
+    result = command(tmp_path / "source", tmp_path / "packed")
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and "model.safetensors: tensor model.layers.0." in line
+    assert command(tmp_path / "source").returncode == 2
+
+
+def test_a_failure_midway_leaves_nothing(tmp_path):
+    tensors = tiny.read_tensors(source := tiny.copy("olmoe", tmp_path / "source"))
+    tensors["model.layers.1.mlp.experts.7.down_proj.weight"][0, 0] = torch.nan
+    tiny.write_tensors(source, tensors)
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts\.7"):
+        pack(source, tmp_path / "packed")
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_nothing_is_overwritten(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for destination in (tmp_path, tmp_path / "notes.txt"):
+        with pytest.raises(FileExistsError):
+            pack(tiny.published("olmoe"), destination)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_packed_model_is_never_quantised_again(tmp_path):
+    packed = pack(tiny.published("olmoe"), tmp_path / "packed")
+    with pytest.raises(ValueError, match="packed as int8"):
+        load_model(packed, format="int4")
+    with pytest.raises(ValueError, match="already packed"):
+        pack(packed, tmp_path / "again")
+
+
+@pytest.mark.parametrize("name", ["experts-00001.safetensors", "dense-00000.safetensors"])
+def test_damaged_files(name, tmp_path):
+    path = pack(tiny.published("olmoe"), tmp_path) / name
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(ValueError, match=f"{name}: tensor .* truncated"):
+        load_model(tmp_path)
+    path.unlink()
+    with pytest.raises(ValueError, match=f"{name} .* missing"):
+        load_model(tmp_path)
+
+
+def test_a_layer_of_another_model(tmp_path):
+    pack(tiny.published("olmoe"), tmp_path)
+    other = CpuExperts.from_weights(*torch.ones(3, 8, 128, 128))
+    other.save(tmp_path / "experts-00000.safetensors")
+    with pytest.raises(ValueError, match=r"experts-00000.safetensors has .*\(8, 128, 128"):
+        load_model(tmp_path)
+
+
+def test_a_later_version_is_refused(tmp_path):
+    manifest = pack(tiny.published("olmoe"), tmp_path) / "moekit.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
+    with pytest.raises(ValueError, match="format version 2"):
+        load_model(tmp_path)
