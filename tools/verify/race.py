@@ -1,0 +1,133 @@
+"""Times the sides in turns, each in its own process, and has every timed call checked."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import torch
+
+from moekit.bench.harness import stats, timing
+from moekit.bench.harness.stats import Timing
+from moekit.tools.verify import profiling, source, tensors
+from moekit.tools.verify.checker import Checker
+from moekit.tools.verify.options import Job
+from moekit.tools.verify.result import Measurement
+from moekit.tools.verify.runner import Runner, Turn
+from moekit.tools.verify.tensors import Inputs
+from moekit.tools.verify.worker import Worker
+
+_ROUNDS = 10
+_POOL_BYTES = 256 * 2**20
+_UNTIMED_SECONDS = 2.0
+
+
+class Race:
+    def __init__(
+        self,
+        job: Job,
+        reference: Runner,
+        worker: Worker,
+        checker: Checker,
+        begin: Callable[[str, str], None],
+    ) -> None:
+        self._job, self._options = job, job.options
+        self._worker, self._checker, self._begin = worker, checker, begin
+        self._local = {"reference": reference}
+        self._pool: list[Inputs] = []
+
+    def rehearse(self) -> None:
+        """Makes and checks the calls of a timing run, as far as a few seconds allow."""
+        affordable = int(_UNTIMED_SECONDS / self._checker.call_seconds)
+        if calls := min(self._options.warmup_times + self._options.run_times, affordable):
+            self._stock(calls)
+            self._turn("candidate", timing.Schedule(warm_up=0, iterations=calls, rounds=1))
+
+    def run(self) -> tuple[dict[str, Measurement], dict[str, Timing]]:
+        options = self._options
+        self._stock(options.warmup_times + options.run_times + 2 * _ROUNDS)
+        if options.compile:
+            self._compile()
+        sides = [*self._local, "candidate"]
+        turns: dict[str, list[Timing]] = {side: [] for side in sides}
+        whole = timing.Schedule(iterations=options.run_times, rounds=_ROUNDS)
+        for index, calls in enumerate(whole.calls_by_round(1.0)):
+            # After another process's turn, the first call pays for waking this one.
+            warm_up = min(options.warmup_times, 1) if index else options.warmup_times
+            schedule = timing.Schedule(warm_up, calls, rounds=1, cold_cache=options.cold_cache)
+            first = index % len(sides)
+            for side in sides[first:] + sides[:first]:
+                turns[side].append(self._turn(side, schedule))
+
+        profiles = {side: self._profile(side) for side in sides}
+        if self._job.trace:
+            profiling.write_trace(self._job.trace, profiles)
+        self._remark_on(profiles)
+        timings = {side: _joined(turns[side], profiles[side]) for side in sides}
+        return {side: _measurement(side, timings, profiles[side]) for side in sides}, timings
+
+    def _stock(self, calls: int) -> None:
+        self._pool = [self._checker.draw()]
+        nbytes = sum(value.nbytes for value in tensors.named_inputs(self._pool[0]).values())
+        count = max(2, min(calls, _POOL_BYTES // max(nbytes, 1)))
+        self._pool += [self._checker.draw() for _ in range(count - 1)]
+        self._local["reference"].stock(self._pool)
+        self._begin("candidate", "taking the inputs to be timed")
+        self._worker.call("stock", self._pool)
+
+    def _compile(self) -> None:
+        self._begin("reference", "going through torch.compile")
+        reference = self._local["reference"]
+        try:
+            compiled = reference.with_model(torch.compile(reference.model))
+            compiled.run(self._pool[0])
+        except Exception as error:
+            self._checker.notes.append(f"torch.compile failed: {source.describe(error)[0]}")
+        else:
+            self._local["torch.compile"] = compiled
+
+    def _turn(self, side: str, schedule: timing.Schedule) -> Timing:
+        if side in self._local:
+            self._begin("reference", "being timed")
+            with self._worker.paused():
+                return self._local[side].turn(schedule).timing
+        timing.wait_until_idle()
+        self._begin("candidate", "being timed")
+        turn: Turn = self._worker.call("turn", schedule)
+        self._checker.check_samples(self._pool, turn.samples)
+        return turn.timing
+
+    def _profile(self, side: str) -> profiling.Profile:
+        self._begin("reference" if side in self._local else side, "being profiled")
+        if side in self._local:
+            return self._local[side].profile()
+        profile: profiling.Profile = self._worker.call("profile")
+        return profile
+
+    def _remark_on(self, profiles: Mapping[str, profiling.Profile]) -> None:
+        notes, kernels = self._checker.notes, profiles["candidate"].kernels
+        if kernels and kernels == profiles["reference"].kernels:
+            notes.append("the candidate launches the same kernels as the reference")
+        notes += [
+            f"{side} uses other streams: its time counts them, but it has no time on the device"
+            for side, profile in profiles.items()
+            if profile.other_streams
+        ]
+
+
+def _joined(turns: list[Timing], profile: profiling.Profile) -> Timing:
+    # Events see one stream only.
+    events = [t.on_device.rounds[0] for t in turns if t.on_device and not profile.other_streams]
+    return Timing([turn.rounds[0] for turn in turns], Timing(events) if events else None)
+
+
+def _measurement(
+    side: str, timings: Mapping[str, Timing], profile: profiling.Profile
+) -> Measurement:
+    own = timings[side]
+    on_device = own.on_device.median * 1e6 if own.on_device else None
+    measurement = Measurement(own.median * 1e6, on_device, profile.peak_bytes, profile.kernels)
+    if side == "candidate":
+        return measurement
+    speedup = stats.speedup(timings["candidate"], over=own)
+    return dataclasses.replace(
+        measurement, speedup=speedup.ratio, speedup_interval=speedup.interval
+    )

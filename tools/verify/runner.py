@@ -1,0 +1,293 @@
+"""Builds and calls one side's model. Both sides use this code, so they pay the same costs."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import math
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from moekit.bench.harness import timing
+from moekit.bench.harness.stats import Timing
+from moekit.tools.verify import interpreter, memory, profiling, source, state, tensors
+from moekit.tools.verify.clock import Clock
+from moekit.tools.verify.options import Job
+from moekit.tools.verify.tensors import Inputs, Outputs, Refused
+
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """`changed` holds the inputs that the call wrote to, and `returned` names those it returned."""
+
+    outputs: Outputs
+    changed: Mapping[str, torch.Tensor]
+    returned: Sequence[str]
+    operators: collections.Counter[str]
+    interpreted: bool
+    devices: Mapping[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """A run of timed calls, with a sample of the outputs of each, by its number."""
+
+    timing: Timing
+    samples: Mapping[int, Outputs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaves:
+    """What to take gradients for. `parameters` maps the reference's names to the model's own."""
+
+    inputs: Sequence[str]
+    parameters: Mapping[str, str]
+    shapes: Mapping[str, torch.Size] = dataclasses.field(default_factory=dict)
+
+
+def prepare_process(job: Job) -> Clock:
+    """Sets a fresh process up, before any of the user's code runs in it."""
+    options = job.options
+    memory.steady_allocator()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+    # cuDNN uses TF32 unless told not to, and a candidate should not be blamed for that.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.allow_tf32
+    if options.device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+        return Clock(torch.device("cpu"))
+    if options.device == "npu":
+        __import__("torch_npu")
+    device = torch.device(options.device, job.device_id)
+    torch.get_device_module(device).set_device(device)
+    clock = Clock(device)
+    clock.synchronize()
+    return clock
+
+
+def fresh_inputs(pool: Sequence[Inputs], number: int) -> Inputs:
+    """The inputs of a timed call: each of the pool in turn, then ever new blends of two.
+
+    A blend keeps what both ends share, such as a sign, symmetry, zeros or a sum of 1.
+    """
+    lap, index = divmod(number, len(pool))
+    others = tensors.named_inputs(pool[(index + 1) % len(pool)])
+    weight = 0.05 + 0.4 * (lap * _GOLDEN_RATIO % 1)
+
+    def blend(name: str, ours: torch.Tensor) -> torch.Tensor:
+        theirs = others.get(name)
+        if theirs is None or not tensors.same_layout(ours, theirs):
+            return ours
+        if not tensors.is_continuous(ours):
+            return ours
+        blended = torch.where((ours - theirs).isfinite(), ours.lerp(theirs, weight), ours)
+        return (
+            blended
+            if blended.stride() == ours.stride()
+            else tensors.strided(blended, ours.stride())
+        )
+
+    return tensors.map_inputs(blend, pool[index]) if lap else pool[index]
+
+
+class Runner:
+    model: Any
+
+    def __init__(self, job: Job, clock: Clock) -> None:
+        self._job, self._clock, self.device = job, clock, clock.device
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._arguments: Inputs = []
+        self._parameters: dict[str, torch.Tensor] = {}
+        self._cotangents: dict[tuple[str, torch.Size], torch.Tensor] = {}
+        self._outputs: Outputs = {}
+        self._pool: Sequence[Inputs] = ()
+        self._calls = 0
+        self._leaves = Leaves((), {})
+
+    def load(self, role: str) -> None:
+        job, options = self._job, self._job.options
+        source.own_build_folder(getattr(job, role))
+        on_cpu = self._clock.is_cpu and interpreter.imports_triton(job.candidate)
+        rewrite = interpreter.CudaToCpu() if on_cpu else None
+        if on_cpu and role == "candidate":
+            interpreter.load()
+        tensors.seed_everything(options.seed)
+        self.problem = source.load(job.reference, "reference", options.set, rewrite)
+        if role == "reference":
+            model_class = source.require(self.problem, "Model")
+        else:
+            tensors.seed_everything(options.seed)
+            module = source.load(job.candidate, role, options.set, rewrite)
+            model_class = source.require(module, "ModelNew")
+        interpreter.adapt()
+        tensors.seed_everything(options.seed)
+        arguments = source.require(self.problem, "get_init_inputs")()
+        # The same seed gives the same values to tensors that no state dict holds.
+        tensors.seed_everything(options.seed)
+        model = model_class(*(arguments or ()))
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"{model_class.__name__} is not a torch.nn.Module")
+        self.model = model.to(self.device)
+        self.model.eval()
+        if options.dtype:
+            convert_floats(self.model, getattr(torch, options.dtype))
+        self._clock.check()
+
+    def match_state(self, reference: state.State) -> state.Match:
+        return state.match(reference, self.model)
+
+    def load_state(self, values: state.State) -> None:
+        state.load(self.model, values)
+
+    def differentiate(self, leaves: Leaves) -> None:
+        self._leaves = leaves
+        own = state.held_by(self.model)
+        self._parameters = {name: own[own_name] for name, own_name in leaves.parameters.items()}
+
+    def with_model(self, model: Any, device: torch.device | None = None) -> "Runner":
+        """A runner for a copy or a wrapper of this one's model."""
+        twin = copy.copy(self)
+        twin.model, twin._buffers, twin._cotangents, twin._calls = model, {}, {}, 0
+        twin.device = device or self.device
+        if isinstance(model, type(self.model)):
+            twin.differentiate(self._leaves)
+        return twin
+
+    def run(
+        self, inputs: Inputs, *, reuse: bool = False, poison: int | None = None, count: bool = False
+    ) -> Outcome:
+        """One checked call. With `reuse`, the inputs sit at the addresses of the last call's."""
+        self._place(inputs, reuse)
+        operators: collections.Counter[str] = collections.Counter()
+        launched = interpreter.launches.total()
+        poisoned = (
+            contextlib.nullcontext() if poison is None else memory.poisoned(self.device, poison)
+        )
+        with self._grad_mode(), poisoned:
+            if count:
+                operators = profiling.count_operators(self._call)
+            else:
+                self._call()
+            self._clock.synchronize()
+        returned, self._outputs = self._outputs, {}
+        dense = {name: value for name, value in returned.items() if tensors.is_dense(value)}
+        # Copied at once: work that is still under way must not count.
+        outputs = returned | {name: value.detach().clone() for name, value in dense.items()}
+        self._clock.check()
+        interpreter.adapt()
+        changed = {
+            name: self._buffers[name].detach()
+            for name, original in tensors.named_inputs(inputs).items()
+            if not tensors.identical(self._buffers[name], original)
+        }
+        addresses = {value.data_ptr() for value in dense.values()}
+        in_place = [name for name, value in changed.items() if value.data_ptr() in addresses]
+        interpreted = interpreter.launches.total() > launched
+        devices = {name: value.device.type for name, value in dense.items()}
+        return Outcome(outputs, changed, in_place, operators, interpreted, devices)
+
+    def stock(self, pool: Sequence[Inputs]) -> None:
+        def move(_: str, value: torch.Tensor) -> torch.Tensor:
+            if value.device == self.device:
+                return value
+            return tensors.strided(value, value.stride(), self.device)
+
+        self._pool = [tensors.map_inputs(move, inputs) for inputs in pool]
+
+    def turn(self, schedule: timing.Schedule) -> Turn:
+        samples = {}
+
+        def after_call() -> None:
+            outputs, self._outputs = self._outputs, {}
+            # On both sides, since what runs between two calls changes the time of the second.
+            number = self._calls - 1
+            samples[number] = {k: tensors.sample(v, number) for k, v in outputs.items()}
+
+        self._clock.after_call = after_call
+        contender = timing.Contender(self._call, self._place_fresh, self._grad_mode)
+        with open(os.devnull, "w") as silence, contextlib.redirect_stderr(silence):
+            measured = timing.measure({"": contender}, schedule, device=self._clock)[""]
+        self._clock.check()
+        return Turn(measured, samples)
+
+    def profile(self) -> profiling.Profile:
+        self._place_fresh()
+        with self._grad_mode():
+            profile = profiling.profile(self._call, self.device, trace=bool(self._job.trace))
+        self._outputs = {}
+        return profile
+
+    def _grad_mode(self) -> Any:
+        return torch.enable_grad() if self._job.options.backward else torch.no_grad()
+
+    def _place_fresh(self) -> None:
+        self._place(fresh_inputs(self._pool, self._calls), reuse=True)
+        self._calls += 1
+
+    def _place(self, inputs: Inputs, reuse: bool) -> None:
+        # The old buffers live until the new ones exist, so new ones get new addresses.
+        old, self._buffers = self._buffers, {}
+
+        def place(name: str, value: torch.Tensor) -> torch.Tensor:
+            if reuse and name in old and tensors.same_layout(old[name], value):
+                buffer = tensors.overwrite(old[name], value)
+            else:
+                buffer = tensors.strided(value, value.stride(), self.device)
+            if name in self._leaves.inputs:
+                buffer.requires_grad_()
+            self._buffers[name] = buffer
+            return buffer
+
+        self._arguments = tensors.map_inputs(place, inputs)
+        # For models that draw random numbers.
+        tensors.seed_everything(self._job.options.seed)
+        self._clock.synchronize()
+
+    def _call(self) -> None:
+        self._outputs = tensors.flatten_output(self.model(*self._arguments))
+        if self._job.options.backward:
+            self._outputs |= self._gradients()
+
+    def _gradients(self) -> Outputs:
+        roots = {k: v for k, v in self._outputs.items() if tensors.is_dense(v) and v.requires_grad}
+        if not roots:
+            raise Refused("no output has a gradient; wrap the kernel in a torch.autograd.Function")
+        leaves = {name: self._buffers[name] for name in self._leaves.inputs} | self._parameters
+        tracked = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+        cotangents = [self._cotangent(name, root) for name, root in roots.items()]
+        found = torch.autograd.grad(
+            list(roots.values()), list(tracked.values()), cotangents, allow_unused=True
+        )
+        gradients: Outputs = {}
+        by_name = dict(zip(tracked, found, strict=True))
+        for name, leaf in leaves.items():
+            value = by_name.get(name)
+            value = torch.zeros_like(leaf) if value is None else value
+            if name in self._leaves.shapes:
+                value = state.fit(value.to_dense(), self._leaves.shapes[name])
+            gradients |= tensors.flatten_output(value, f"gradient of {name}")
+        return gradients
+
+    def _cotangent(self, name: str, root: torch.Tensor) -> torch.Tensor:
+        if (name, root.shape) not in self._cotangents:
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            # Values of bfloat16, so that every precision starts from the same ones.
+            values = torch.randn(
+                root.shape, generator=generator, dtype=torch.bfloat16, device="cpu"
+            )
+            self._cotangents[name, root.shape] = values.to(root.device, root.dtype)
+        return self._cotangents[name, root.shape]
+
+
+def convert_floats(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Like `model.to(dtype)`, with plain tensor attributes and without complex or 8-bit ones."""
+    model._apply(lambda value: value.to(dtype) if tensors.is_wide_float(value) else value)
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if tensors.is_wide_float(value):
+                vars(module)[name] = value.to(dtype)
