@@ -1,4 +1,4 @@
-"""The layer as a torch.library op, which torch.compile traces. A graph names a layer by a handle."""
+"""The layer as a torch.library op for torch.compile. A graph names a layer by a handle."""
 
 import itertools
 import weakref

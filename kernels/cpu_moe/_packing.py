@@ -32,7 +32,9 @@ def _sources_by_slot(expert_map: Any, num_experts: int) -> list[int]:
         return list(range(num_experts))
     if not isinstance(expert_map, Iterable):
         raise TypeError(f"expert_map must be a list of experts, got {expert_map!r}")
-    sources = [_checks.integer("each entry of expert_map", e, 0, num_experts - 1) for e in expert_map]
+    sources = [
+        _checks.integer("each entry of expert_map", e, 0, num_experts - 1) for e in expert_map
+    ]
     if not sources:
         raise ValueError("expert_map is empty")
     return sources
@@ -128,7 +130,7 @@ def pack(
             if source == expert:
                 pack_expert(packed.native, packed.spec, slot, matrices)
         del triple, matrices
-        expert += 1  # noqa: SIM113
+        expert += 1
     if packed is None or expert < num_experts:
         raise ValueError(f"triples has {expert} items, but num_experts is {num_experts}")
     return packed

@@ -23,8 +23,8 @@ FORMAT_VERSION = 1
 # A change to layout.h or codebook.h needs a new name here, and a way to read the old one.
 SCHEMES = {
     "bf16": "bf16-strip32",
-    "int8": "int8-strip32-hadamard512-rowscale",
-    "int4": "int4-strip32-hadamard512-rowscale-tables16",
+    "int8": "int8-strip32-rotated-rowscale",
+    "int4": "int4-strip32-rotated-rowscale-tables16",
     "group4": "int4-strip32-group32-table",
 }
 _MATRICES = ("gate_up", "down")
@@ -107,7 +107,9 @@ def _read(path: Path) -> tuple[Spec, dict[str, torch.Tensor]]:
 def _copy_is_faster(pool: CpuPool) -> bool:
     """A copy gets huge pages and the right nodes, where a mapping gets the page cache's."""
     try:
-        has_huge_pages = "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+        has_huge_pages = (
+            "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+        )
     except OSError:
         has_huge_pages = False
     return has_huge_pages or len(pool.threads_per_node) > 1

@@ -1,28 +1,29 @@
 // The constants of the int8 and int4 formats. Stored weights depend on every one of them.
 //
 // Weights and activations are both rotated along the reduced axis, which leaves their product
-// unchanged and spreads outliers, so that one scale serves a whole row. A padded row is cut into
-// runs, each the largest power of two that fits, at most kMaxRotation. Element i of a run is
-// multiplied by kRotationSigns[i], and the run by the orthonormal Hadamard matrix.
+// unchanged and spreads outliers, so that one scale serves a whole row. A padded row is a series of
+// steps of 64. With H the orthonormal Hadamard transform and s[i] = kRotationSigns[i % kSigns]:
+//
+//   1. Element i is multiplied by s[i], and H mixes the 64 elements of each step.
+//   2. In a window of the first 2^n steps, as many as fit, step j is multiplied by s[j], and H
+//   mixes
+//      the steps.
+//   3. If steps remain, the same is done to a window of the last 2^n, with j counted from its
+//   start.
 #pragma once
 
 #include <cstdint>
 
 namespace moekit::cpu_moe {
 
-constexpr int kMaxRotation = 512;
+constexpr unsigned kSigns = 512;
 
 struct RotationSigns {
-  alignas(64) float sign[kMaxRotation];
+  alignas(64) float sign[kSigns];
 };
 extern const RotationSigns kRotationSigns;
 
-// The length of the next run, when `remaining` elements are left.
-static constexpr int rotation_length(int remaining) {
-  int length = kMaxRotation;
-  while (length > remaining) length /= 2;
-  return length;
-}
+static constexpr int window_steps(int steps) { return 1 << (31 - __builtin_clz(steps)); }
 
 // int4 first rounds a row to int8 "fine steps", then codes those with a table.
 constexpr int kFineStepsPerSigma = 30;

@@ -38,7 +38,7 @@ class Chunk {
         tokens_(tokens),
         plan_(layer, tiling, call.routing, first, tokens),
         nodes_(plan_.down_tasks.size()),
-        token_blocks_(token_blocks(layer, layer.gate_up.depth)),
+        token_blocks_(layer.kernels().token_blocks(layer.gate_up.depth)),
         h_stride_((layer.gate_up.strips | 1) * kGateRows),
         y_stride_(ptrdiff_t{tokens | 1} * kStripRows),
         claimed_(2 * nodes_),
@@ -70,8 +70,13 @@ class Chunk {
     lease.run([&](int seat) {
       uint8_t* base = scratch + seat * seat_bytes;
       auto floats = [&](size_t offset) { return reinterpret_cast<float*>(base + offset); };
-      Desk desk{layer_.pool->node_of(seat), floats(product), floats(work), floats(h), floats(y),
-                base + expanded,            base + panel};
+      Desk desk{layer_.pool->node_of(seat),
+                floats(product),
+                floats(work),
+                floats(h),
+                floats(y),
+                base + expanded,
+                base + panel};
       serve(desk);
     });
   }
@@ -206,7 +211,7 @@ class Chunk {
     for (const Unit& unit : plan_.units) {
       wait_until([&] { return progress(unit) > layer_.gate_up.strips; });
       for (int strip = task.begin; strip < task.end; ++strip) {
-        const Span ahead = strip + 1 < task.end         ? span_of(matrix, unit, strip + 1)
+        const Span ahead = strip + 1 < task.end           ? span_of(matrix, unit, strip + 1)
                            : &unit != &plan_.units.back() ? span_of(matrix, (&unit)[1], task.begin)
                                                           : first_span(next = claim(desk));
         multiply(desk, matrix, unit, strip, panels_ + unit.panel_offset, ahead);
@@ -258,7 +263,8 @@ void check_overlap(const Layer& layer, const Call& call) {
   const size_t out_bytes = routing.tokens * layer.spec.hidden * size_of(call.dtype);
   const size_t count = routing.tokens * routing.top_k;
   auto overlaps = [&](const void* data, size_t bytes) {
-    const auto begin = reinterpret_cast<uintptr_t>(data), out = reinterpret_cast<uintptr_t>(call.out);
+    const auto begin = reinterpret_cast<uintptr_t>(data),
+               out = reinterpret_cast<uintptr_t>(call.out);
     return bytes && begin < out + out_bytes && out < begin + bytes;
   };
   if ((call.x != call.out && overlaps(call.x, out_bytes)) ||

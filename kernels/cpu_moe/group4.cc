@@ -23,7 +23,8 @@ bool pack_group4_row(Group4Matrix source, int64_t source_row, int columns, Dtype
   const uint16_t* scales = source.scales + source_row * (columns / kGroupSize);
   for (int group = 0; group < columns / kGroupSize; ++group) {
     if (!std::isfinite(read_float(scales, scale_type, group))) return false;
-    std::memcpy(strip + (group * kStripRows + row) * sizeof *scales, scales + group, sizeof *scales);
+    std::memcpy(strip + (group * kStripRows + row) * sizeof *scales, scales + group,
+                sizeof *scales);
   }
   const uint8_t* codes = source.codes + source_row * (columns / 2);
   uint8_t* target = strip + lines_offset(Format::kGroup4, depth_of(columns)) + row * 4;

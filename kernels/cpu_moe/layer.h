@@ -29,7 +29,8 @@ struct FloatMatrix {
 
 class Layer {
  public:
-  // The borrowed weights, if given, are used in place, in the layout of export_expert for all experts.
+  // The borrowed weights, if given, are used in place, in the layout of export_expert for all
+  // experts.
   Layer(const LayerSpec& spec, const Path& path, std::shared_ptr<Pool> pool,
         uint8_t* borrowed_gate_up = nullptr, uint8_t* borrowed_down = nullptr);
 

@@ -16,8 +16,7 @@ void touch(const Pages& pages, Pool& pool) {
 
 }  // namespace
 
-Matrix::Matrix(Format format, int experts, int strips, int columns, Pool& pool,
-               uint8_t* borrowed)
+Matrix::Matrix(Format format, int experts, int strips, int columns, Pool& pool, uint8_t* borrowed)
     : strips(strips),
       columns(columns),
       depth(depth_of(columns)),

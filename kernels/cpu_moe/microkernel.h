@@ -28,7 +28,23 @@ static constexpr ptrdiff_t panel_stride(int tokens) { return ptrdiff_t{tokens | 
 struct RowTrailer {
   float scale;
   int32_t sum;
+  int32_t spills;
 };
+
+// In int8, further blocks follow, for an ISA that adds the products of two neighbours in 16 bits.
+// Where that could overflow, the second value is taken out of the token and listed here, to be
+// multiplied on its own.
+struct Spill {
+  int32_t line;
+  uint32_t word;
+};
+constexpr unsigned kSpillsPerBlock = kBlockBytes / sizeof(Spill);
+
+static constexpr int most_spills(int depth) { return depth / kDepthStep + 2; }
+
+static constexpr ptrdiff_t spill_offset(int blocks, unsigned index, ptrdiff_t stride) {
+  return (blocks + 1 + index / kSpillsPerBlock) * stride + index % kSpillsPerBlock * sizeof(Spill);
+}
 
 // In int4, further blocks follow, for an ISA that sums each block in 16 bits. They hold a word for
 // each block: where the sums of the first and second pair of every four values start, which cancels
@@ -49,12 +65,6 @@ struct GroupTrailer {
   int32_t unused;
 };
 constexpr int kGroupsPerBlock = kBlockBytes / sizeof(GroupTrailer);
-
-static constexpr int trailer_blocks(Format format, int depth) {
-  if (format == Format::kGroup4) return divide_up(depth / kGroupSize, kGroupsPerBlock);
-  if (format == Format::kInt4) return 1 + divide_up(depth / kBlockBytes, kStartsPerBlock);
-  return format == Format::kInt8;
-}
 
 // A row of floats. Null data reads as zeros.
 struct Row {
@@ -93,6 +103,8 @@ struct FormatKernels {
   // About this many tokens take as long to multiply as their strip takes to arrive from memory.
   int tokens_per_read;
 
+  // The size of a prepared token, with its trailer.
+  int (*token_blocks)(int depth);
   // Rotates and quantises a token into a panel. `work` holds the padded row as floats.
   void (*prepare)(Row row, int columns, float* work, uint8_t* token, ptrdiff_t stride);
   // Decodes weights in registers: for few tokens.

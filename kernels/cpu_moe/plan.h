@@ -38,14 +38,8 @@ struct Routing {
   }
 };
 
-// The blocks of a prepared token, for a matrix of this depth.
-inline int token_blocks(const Layer& layer, int depth) {
-  return depth * layer.kernels().value_bytes / kBlockBytes +
-         trailer_blocks(layer.spec.format, depth);
-}
-
 inline size_t panel_bytes(const Layer& layer, int depth, int tokens) {
-  return token_blocks(layer, depth) * panel_stride(tokens) + kPanelSlack;
+  return layer.kernels().token_blocks(depth) * panel_stride(tokens) + kPanelSlack;
 }
 
 // Up to m_block of one expert's tokens.

@@ -10,13 +10,17 @@ namespace {
 #if defined(__x86_64__)
 #define MOEKIT_ON_X86(...) {__VA_ARGS__}
 #else
-#define MOEKIT_ON_X86(...) {}
+#define MOEKIT_ON_X86(...) \
+  {                        \
+  }
 #endif
 
 #if defined(__aarch64__)
 #define MOEKIT_ON_ARM(...) {__VA_ARGS__}
 #else
-#define MOEKIT_ON_ARM(...) {}
+#define MOEKIT_ON_ARM(...) \
+  {                        \
+  }
 #endif
 
 Path make_path(const char* name, const std::string& obstacle,

@@ -66,7 +66,7 @@ def saved_tiling(layer: "CpuExperts") -> Tiling:
 
 
 def save_tuning(layer: "CpuExperts", tiling: Tiling) -> Path:
-    """Makes `tiling` the default of later layers like this one. A damaged table is left as it is."""
+    """Makes `tiling` the default of later layers like this one. A damaged table is kept."""
     path = table_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path.with_suffix(".lock"), "w") as lock:

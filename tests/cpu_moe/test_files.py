@@ -55,7 +55,10 @@ def test_a_file_that_the_library_rewrote_loses_only_its_alignment(tmp_path, mmap
     layer = random_layer(format, isa=isa, up_bias=normal(4, 96))
     layer.save(tmp_path / "layer")
     rewrite(tmp_path / "layer", lambda tensors, metadata: metadata.update(note="x"))
-    loaded, inputs = CpuExperts.load(tmp_path / "layer", isa=isa, mmap=mmap), random_inputs(layer, 60)
+    loaded, inputs = (
+        CpuExperts.load(tmp_path / "layer", isa=isa, mmap=mmap),
+        random_inputs(layer, 60),
+    )
     assert_same_bits(loaded(*inputs), layer(*inputs))
 
 

@@ -2,11 +2,9 @@
 
 import concurrent.futures
 import gc
-import math
 import os
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch

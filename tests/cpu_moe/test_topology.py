@@ -101,7 +101,10 @@ def test_each_node_gets_its_share_of_the_rows_and_the_kernel_is_told(machine):
         pytest.skip("this kernel has no NUMA support")
     rows = [line.split() for line in Path("/proc/self/numa_maps").read_text().splitlines()]
     policies = {int(row[0], 16): row[1] for row in rows}
-    if set(policies.values()) == {"default"} and "Seccomp:\t2" in Path("/proc/self/status").read_text():
+    if (
+        set(policies.values()) == {"default"}
+        and "Seccomp:\t2" in Path("/proc/self/status").read_text()
+    ):
         pytest.skip("a system call filter refuses mbind")
     assert policies[max(start for start in policies if start <= address)] == "prefer:0"
 

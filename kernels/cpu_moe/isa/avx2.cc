@@ -9,7 +9,7 @@ namespace {
 
 struct Avx2 {
   static constexpr int kTokens = 6, kInt8Tokens = 5, kDecodingTokens = 4;
-  static constexpr bool kUnsignedWeights = true, kPairSums = true;
+  static constexpr bool kUnsignedWeights = true, kShortPairs = true, kPairSums = true;
 
   static MOEKIT_INLINE U32 dot(U32 sum, U8 line, U32 word) {
     U32 products;

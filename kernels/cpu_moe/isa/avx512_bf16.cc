@@ -20,7 +20,7 @@ struct Bf16Sums : FloatSums {
 void install_avx512_bf16(Microkernels& kernels) {
   FormatKernels& bf16 = kernels_for(kernels, Format::kBf16);
   install_products<Bf16Sums, StoredLines<Format::kBf16>, 8, 8>(bf16);
-  bf16.prepare = prepare_floats<Dtype::kBfloat16>;
+  install_float_tokens<Dtype::kBfloat16>(bf16);
 }
 
 }  // namespace moekit::cpu_moe

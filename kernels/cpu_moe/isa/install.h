@@ -1,4 +1,4 @@
-// Fills in every entry, for the first path of each vector width.
+// Fills in a path's table.
 #pragma once
 
 #include "kernels/cpu_moe/isa/epilogue.h"
@@ -10,17 +10,33 @@ namespace moekit::cpu_moe {
 namespace {
 
 template <typename Isa>
+void install_integer_formats(Microkernels& kernels) {
+  constexpr int kStream = Isa::kDecodingTokens;
+  FormatKernels& int8 = kernels_for(kernels, Format::kInt8);
+  install_products<Int8Sums<Isa>, StoredLines<Format::kInt8>, kStream, Isa::kInt8Tokens>(int8);
+  int8.token_blocks = int8_blocks<Isa>;
+  int8.prepare = prepare_int8<Isa>;
+
+  FormatKernels& int4 = kernels_for(kernels, Format::kInt4);
+  install_products<Int4Sums<Isa>, Int4Lines, kStream, Isa::kTokens>(int4);
+  int4.token_blocks = int4_blocks<Isa>;
+  int4.prepare = prepare_int4<Isa>;
+
+  FormatKernels& group4 = kernels_for(kernels, Format::kGroup4);
+  install_products<GroupSums<Isa>, Group4Lines, kStream, Isa::kTokens>(group4);
+  group4.token_blocks = group_blocks;
+  group4.prepare = prepare_groups;
+}
+
+template <typename Isa>
 void install_all(Microkernels& kernels) {
-  install_integer_products<Isa>(kernels);
+  install_integer_formats<Isa>(kernels);
   FormatKernels& bf16 = kernels_for(kernels, Format::kBf16);
   install_products<FloatSums, WidenedBf16Lines, Isa::kDecodingTokens, Isa::kTokens>(bf16);
-  bf16.prepare = prepare_floats<Dtype::kFloat32>;
+  install_float_tokens<Dtype::kFloat32>(bf16);
   bf16.pack = pack_bf16;
-  kernels_for(kernels, Format::kInt8).prepare = prepare_rotated<int8_range>;
   kernels_for(kernels, Format::kInt8).pack = pack_int8;
-  kernels_for(kernels, Format::kInt4).prepare = prepare_int4<Isa>;
   kernels_for(kernels, Format::kInt4).pack = pack_int4<Isa>;
-  kernels_for(kernels, Format::kGroup4).prepare = prepare_groups;
   kernels.activate = activate;
   kernels.combine = combine;
   kernels.store = store_token;

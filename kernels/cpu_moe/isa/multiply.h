@@ -56,7 +56,8 @@ template <typename Tiles, typename Source>
 void gemm(const Product& p) {
   const int words = p.depth * Tiles::Sums::kValueBytes / 4;
   const int block_words = p.k_block * Tiles::Sums::kValueBytes / 4;
-  const int steps = Tiles::steps_per_block(p.tokens) + Source::kDecodes * kBlockWords / kStrideWords;
+  const int steps =
+      Tiles::steps_per_block(p.tokens) + Source::kDecodes * kBlockWords / kStrideWords;
   Prefetcher prefetcher(p, int64_t{words / kBlockWords} * steps);
   clear_output(p);
   Source source(p);
@@ -112,17 +113,6 @@ void install_products(FormatKernels& kernels) {
 
 inline FormatKernels& kernels_for(Microkernels& kernels, Format format) {
   return kernels.formats[static_cast<int>(format)];
-}
-
-template <typename Isa>
-void install_integer_products(Microkernels& kernels) {
-  constexpr int kStream = Isa::kDecodingTokens;
-  install_products<Int8Sums<Isa>, StoredLines<Format::kInt8>, kStream, Isa::kInt8Tokens>(
-      kernels_for(kernels, Format::kInt8));
-  install_products<Int4Sums<Isa>, Int4Lines, kStream, Isa::kTokens>(
-      kernels_for(kernels, Format::kInt4));
-  install_products<GroupSums<Isa>, Group4Lines, kStream, Isa::kTokens>(
-      kernels_for(kernels, Format::kGroup4));
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ inline F32 multiply_add(F32 a, F32 b, F32 sum) {
 
 struct Neon {
   static constexpr int kTokens = 8, kInt8Tokens = 8, kDecodingTokens = 4;
-  static constexpr bool kUnsignedWeights = false, kPairSums = false;
+  static constexpr bool kUnsignedWeights = false, kShortPairs = false, kPairSums = false;
 
   static MOEKIT_INLINE U32 dot(U32 sum, U8 line, U32 word) {
     return (U32)vdotq_s32((int32x4_t)sum, (int8x16_t)line, (int8x16_t)word);

@@ -75,7 +75,7 @@ int round_rows(const Row* rows, int columns, void* work, uint8_t* strip) {
 }
 
 inline int pack_int8(const Row* rows, int columns, void* work, uint8_t* strip) {
-  const int bad = round_rows<largest_magnitude<false>>(rows, columns, work, strip);
+  const int bad = round_rows<largest_magnitude>(rows, columns, work, strip);
   if (bad >= 0) return bad;
   const int depth = depth_of(columns);
   panel_to_lines(pack_panel(work, depth), depth / kBlockBytes, kToUnsigned,

@@ -1,7 +1,7 @@
 // Turns a token into the operand of each format's kernels.
 //
-// AVX2 adds products in 16 bits, so int8 and int4 shrink a token until those sums cannot overflow.
-// Every ISA does the same, which gives them all the same bits.
+// AVX2 adds products in 16 bits, which limits how finely int8 and int4 may round a token. Every ISA
+// keeps to those limits, which gives them all the same bits.
 #pragma once
 
 #include "kernels/cpu_moe/isa/rotate.h"
@@ -23,22 +23,16 @@ MOEKIT_INLINE float step_for(float range) {
 
 MOEKIT_INLINE float inverse_step_for(float range) { return is_usable(range) ? 127 / range : 0; }
 
-MOEKIT_INLINE float largest_magnitude(I32 bits) {
+MOEKIT_INLINE float largest_lane_as_float(I32 bits) {
   const int32_t largest = largest_lane(bits);
   return load<float>(&largest);
 }
 
-// With kPairs, the sums of neighbours count too.
-template <bool kPairs = false>
 inline float largest_magnitude(const float* values, int count) {
   I32 bits{};
-  for (int i = 0; i < count; i += kLanes) {
-    const F32 v = load<F32>(values + i);
-    I32 here = magnitude_bits(v);
-    if constexpr (kPairs) here = larger(here, magnitude_bits(v + swap_lanes<1>(v)));
-    bits = larger(bits, here);
-  }
-  return largest_magnitude(bits);
+  for (int i = 0; i < count; i += kLanes)
+    bits = larger(bits, magnitude_bits(load<F32>(values + i)));
+  return largest_lane_as_float(bits);
 }
 
 MOEKIT_INLINE void store_bytes(uint8_t* block, const I32 (&q)[kStepVectors]) {
@@ -62,12 +56,67 @@ inline RowTrailer round_row(const float* values, int depth, float range, uint8_t
     }
     store_bytes(blocks, q);
   }
-  return {step_for(range), sum_lanes(sum)[0]};
+  return {step_for(range), sum_lanes(sum)[0], 0};
 }
 
-// Two neighbours sum to at most 128, so their products with unsigned bytes sum within 16 bits.
+// Neighbours that sum to at most this have products with unsigned bytes that sum within 16 bits.
+constexpr int kLargestPair = 128;
+
+inline int count_large_pairs(const float* values, int depth, float range) {
+  const float inverse = inverse_step_for(range);
+  I32 count{};
+  for (int i = 0; i < depth; i += kLanes) {
+    const I32 q = round_to_int(load<F32>(values + i) * inverse);
+    count -= (U32)(q + swap_lanes<1>(q) + kLargestPair) > 2 * kLargestPair;
+  }
+  return sum_lanes(count)[0] / 2;
+}
+
+// About one pair in a hundred is large. Shrinking every token until none is would cost half a bit.
 inline float int8_range(const float* values, int depth) {
-  return largest_magnitude<true>(values, depth);
+  float range = largest_magnitude(values, depth);
+  while (is_usable(range) && count_large_pairs(values, depth, range) > most_spills(depth)) {
+    range *= 1.125f;
+  }
+  return range;
+}
+
+inline int spill_large_pairs(uint8_t* token, int blocks, ptrdiff_t stride) {
+  int spills = 0;
+  for (int block = 0; block < blocks; ++block) {
+    for (int start = 0; start < kBlockBytes; start += kVectorBytes) {
+      uint8_t* bytes = token + block * stride + start;
+      const U32 words = load<U32>(bytes);
+      const I16 sums = even_bytes(words) + odd_bytes(words);
+      const I16 is_large = (U16)(sums + kLargestPair) > 2 * kLargestPair;
+      for (int i = 0; i < kVectorBytes; i += 8) {
+        uint64_t marks = load<uint64_t>(reinterpret_cast<const uint8_t*>(&is_large) + i);
+        for (marks &= 0x0100010001000100; marks; marks &= marks - 1) {
+          const int byte = i + __builtin_ctzll(marks) / 8;
+          const int line = (block * kBlockBytes + start + byte) / 4;
+          store(token + spill_offset(blocks, spills++, stride),
+                Spill{line, uint32_t{bytes[byte]} << byte % 4 * 8});
+          bytes[byte] = 0;
+        }
+      }
+    }
+  }
+  return spills;
+}
+
+template <typename Isa>
+int int8_blocks(int depth) {
+  return depth / kBlockBytes + 1 +
+         Isa::kShortPairs * divide_up(most_spills(depth), kSpillsPerBlock);
+}
+
+template <typename Isa>
+void prepare_int8(Row row, int columns, float* work, uint8_t* token, ptrdiff_t stride) {
+  const int depth = depth_of(columns), blocks = depth / kBlockBytes;
+  rotate(row, columns, work);
+  RowTrailer trailer = round_row(work, depth, int8_range(work, depth), token, stride);
+  if constexpr (Isa::kShortPairs) trailer.spills = spill_large_pairs(token, blocks, stride);
+  store(token + blocks * stride, trailer);
 }
 
 // A 16-bit lane takes the first or second pair of every four values in a block: 32 products with
@@ -94,12 +143,9 @@ inline float int4_range(const float* values, int depth) {
   return largest * (127.0f / smaller(steps, 127));
 }
 
-template <float (*kRange)(const float*, int)>
-void prepare_rotated(Row row, int columns, float* work, uint8_t* token, ptrdiff_t stride) {
-  const int depth = depth_of(columns);
-  rotate(row, columns, work);
-  store(token + depth / kBlockBytes * stride,
-        round_row(work, depth, kRange(work, depth), token, stride));
+template <typename Isa>
+int int4_blocks(int depth) {
+  return depth / kBlockBytes + 1 + Isa::kPairSums * divide_up(depth / kBlockBytes, kStartsPerBlock);
 }
 
 template <int kDistance = 1>
@@ -113,9 +159,10 @@ MOEKIT_INLINE U16 sum_pairs(U16 pairs) {
 
 template <typename Isa>
 void prepare_int4(Row row, int columns, float* work, uint8_t* token, ptrdiff_t stride) {
-  prepare_rotated<int4_range>(row, columns, work, token, stride);
+  const int depth = depth_of(columns), blocks = depth / kBlockBytes;
+  rotate(row, columns, work);
+  store(token + blocks * stride, round_row(work, depth, int4_range(work, depth), token, stride));
   if constexpr (Isa::kPairSums) {
-    const int blocks = depth_of(columns) / kBlockBytes;
     for (int block = 0; block < blocks; ++block) {
       U32 sums{};
       MOEKIT_UNROLL
@@ -125,6 +172,10 @@ void prepare_int4(Row row, int columns, float* work, uint8_t* token, ptrdiff_t s
       store(token + pair_starts_offset(blocks, block, stride), ((U32)-sum_pairs((U16)sums))[0]);
     }
   }
+}
+
+inline int group_blocks(int depth) {
+  return depth / kBlockBytes + divide_up(depth / kGroupSize, kGroupsPerBlock);
 }
 
 inline void prepare_groups(Row row, int columns, float*, uint8_t* token, ptrdiff_t stride) {
@@ -140,7 +191,7 @@ inline void prepare_groups(Row row, int columns, float*, uint8_t* token, ptrdiff
       I32 bits{}, sums{};
       MOEKIT_UNROLL
       for (int i = first; i < first + kGroupVectors; ++i) bits = larger(bits, magnitude_bits(v[i]));
-      const float range = largest_magnitude(bits), inverse = inverse_step_for(range);
+      const float range = largest_lane_as_float(bits), inverse = inverse_step_for(range);
       MOEKIT_UNROLL
       for (int i = first; i < first + kGroupVectors; ++i) {
         q[i] = inverse ? round_to_int(v[i] * inverse) : I32{};
@@ -171,12 +222,15 @@ float convert_row(Row row, int columns, uint8_t* blocks, ptrdiff_t stride) {
     }
     blocks += size_of(kDtype) * stride;
   }
-  return largest_magnitude(bits);
+  return largest_lane_as_float(bits);
 }
 
 template <Dtype kDtype>
-void prepare_floats(Row row, int columns, float*, uint8_t* token, ptrdiff_t stride) {
-  convert_row<kDtype>(row, columns, token, stride);
+void install_float_tokens(FormatKernels& kernels) {
+  kernels.token_blocks = [](int depth) { return depth * size_of(kDtype) / kBlockBytes; };
+  kernels.prepare = [](Row row, int columns, float*, uint8_t* token, ptrdiff_t stride) {
+    convert_row<kDtype>(row, columns, token, stride);
+  };
 }
 
 }  // namespace

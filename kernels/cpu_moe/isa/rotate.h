@@ -48,42 +48,59 @@ MOEKIT_INLINE void butterflies_between(F32 (&v)[kCount]) {
   }
 }
 
-// The butterflies that span a run of kSteps steps.
-template <int kSteps>
-inline void butterflies_across(float* run) {
-  for (int lane = 0; lane < kDepthStep; lane += kLanes) {
-    F32 v[kSteps];
-    MOEKIT_UNROLL
-    for (int i = 0; i < kSteps; ++i) v[i] = load<F32>(run + i * kDepthStep + lane);
-    butterflies_between(v);
-    MOEKIT_UNROLL
-    for (int i = 0; i < kSteps; ++i) store(run + i * kDepthStep + lane, v[i]);
+// The butterflies among kCount steps that are `distance` steps apart, throughout a window. The
+// first pass also applies the steps' signs, and scales them so that no sum overflows.
+template <int kCount, bool kIsFirst>
+inline void butterflies_across(float* window, int steps, int distance) {
+  const float norm = 1 / __builtin_sqrtf(steps);
+  const int gap = distance * kDepthStep;
+  for (int start = 0; start < steps; start += kCount * distance) {
+    float* values = window + start * kDepthStep;
+    for (int lane = 0; lane < gap; lane += kLanes) {
+      F32 v[kCount];
+      MOEKIT_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        v[i] = load<F32>(values + i * gap + lane);
+        if constexpr (kIsFirst) v[i] *= splat(kRotationSigns.sign[start % kSigns + i]) * norm;
+      }
+      butterflies_between(v);
+      MOEKIT_UNROLL
+      for (int i = 0; i < kCount; ++i) store(values + i * gap + lane, v[i]);
+    }
+  }
+}
+
+template <bool kIsFirst = true>
+inline void mix_steps(float* window, int steps, int distance = 1) {
+  if (steps == distance) {
+    if constexpr (kIsFirst) butterflies_across<1, true>(window, steps, distance);
+  } else if (steps == 2 * distance) {
+    butterflies_across<2, kIsFirst>(window, steps, distance);
+  } else if (steps == 4 * distance) {
+    butterflies_across<4, kIsFirst>(window, steps, distance);
+  } else {
+    butterflies_across<8, kIsFirst>(window, steps, distance);
+    mix_steps<false>(window, steps, 8 * distance);
   }
 }
 
 inline void rotate(Row row, int columns, float* out) {
-  static_assert(kMaxRotation == 8 * kDepthStep);
-  const int depth = depth_of(columns);
-  for (int start = 0, length; start < depth; start += length) {
-    length = rotation_length(depth - start);
-    // Scaling first keeps the sums from overflowing.
-    const float norm = 1 / __builtin_sqrtf(length);
-    for (int step = 0; step < length; step += kDepthStep) {
-      F32 v[kStepVectors];
-      load_step(row, columns, start + step, v);
-      MOEKIT_UNROLL
-      for (int i = 0; i < kStepVectors; ++i) {
-        const F32 factor = load<F32>(kRotationSigns.sign + step + i * kLanes) * norm;
-        v[i] = butterflies_within<1>(v[i] * factor, std::make_index_sequence<kLanes>());
-      }
-      butterflies_between(v);
-      MOEKIT_UNROLL
-      for (int i = 0; i < kStepVectors; ++i) store(out + start + step + i * kLanes, v[i]);
+  constexpr float kNorm = 0.125f;
+  for (int first = 0; first < columns; first += kDepthStep) {
+    F32 v[kStepVectors];
+    load_step(row, columns, first, v);
+    MOEKIT_UNROLL
+    for (int i = 0; i < kStepVectors; ++i) {
+      const F32 factor = load<F32>(kRotationSigns.sign + first % kSigns + i * kLanes) * kNorm;
+      v[i] = butterflies_within<1>(v[i] * factor, std::make_index_sequence<kLanes>());
     }
-    if (length == 2 * kDepthStep) butterflies_across<2>(out + start);
-    if (length == 4 * kDepthStep) butterflies_across<4>(out + start);
-    if (length == 8 * kDepthStep) butterflies_across<8>(out + start);
+    butterflies_between(v);
+    MOEKIT_UNROLL
+    for (int i = 0; i < kStepVectors; ++i) store(out + first + i * kLanes, v[i]);
   }
+  const int steps = depth_of(columns) / kDepthStep, window = window_steps(steps);
+  mix_steps(out, window);
+  if (steps > window) mix_steps(out + (steps - window) * kDepthStep, window);
 }
 
 }  // namespace

@@ -67,6 +67,32 @@ struct Int8Sums : RowSums<Isa::kUnsignedWeights ? kInt8Zero : 0> {
   static MOEKIT_INLINE U32 add(U32 sum, U8 line, U32 word) {
     return Isa::dot(sum, Isa::kUnsignedWeights ? line : line ^ kInt8Zero, word);
   }
+
+  static void add_spills(const Product& p) {
+    const uint8_t* lines = lines_of<Format::kInt8>(p);
+    const ptrdiff_t stride = panel_stride(p.tokens);
+    const int blocks = p.depth / kBlockBytes;
+    for (int t = 0; t < p.tokens; ++t) {
+      const uint8_t* token = p.panel + t * kBlockBytes;
+      U32 sums[kLineVectors] = {};
+      for (int i = load<RowTrailer>(token + blocks * stride).spills - 1; i >= 0; --i) {
+        const uint8_t* spill = token + spill_offset(blocks, i, stride);
+        const uint8_t* line = lines + load<Spill>(spill).line * kLineBytes;
+        const U32 word = broadcast_word(spill + offsetof(Spill, word));
+        MOEKIT_UNROLL
+        for (int v = 0; v < kLineVectors; ++v) {
+          sums[v] = add(sums[v], load<U8>(line + v * kVectorBytes), word);
+        }
+      }
+      MOEKIT_UNROLL
+      for (int v = 0; v < kLineVectors; ++v) add_to(p.out + t * kStripRows + v * kLanes, sums[v]);
+    }
+  }
+
+  static void finish(const Product& p) {
+    if constexpr (Isa::kShortPairs) add_spills(p);
+    Int8Sums::RowSums::finish(p);
+  }
 };
 
 // With Isa::kPairSums, small levels allow 16-bit sums, which spare a third of the instructions.

@@ -92,7 +92,8 @@ __attribute__((noinline)) void tile(const Product& product, const Source& first,
         if constexpr (kHasLineScales<Sums>) {
           Sums::flush(sums[0][t][v], place, scales);
         } else {
-          Sums::flush(kChains == 2 ? sums[0][t][v] + sums[kChains - 1][t][v] : sums[0][t][v], place);
+          Sums::flush(kChains == 2 ? sums[0][t][v] + sums[kChains - 1][t][v] : sums[0][t][v],
+                      place);
         }
       }
     }

@@ -1,8 +1,8 @@
 // Vector types, and the primitives that each vector width defines.
 //
 // The headers of this folder are compiled once for each ISA, by a file that first defines
-// MOEKIT_VECTOR_BYTES. All they hold is in an anonymous namespace and uses no inline function of the
-// standard library, or the linker could hand AVX-512 code to a CPU without it.
+// MOEKIT_VECTOR_BYTES. All they hold is in an anonymous namespace and uses no inline function of
+// the standard library, or the linker could hand AVX-512 code to a CPU without it.
 //
 // Float results must not depend on the width: no fused multiply-add, and no sum across lanes.
 #pragma once
@@ -27,6 +27,7 @@ constexpr int kLineVectors = kLineBytes / kVectorBytes;
 using F32 = float __attribute__((vector_size(kVectorBytes)));
 using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
 using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
+using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
 using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
 using I8 = int8_t __attribute__((vector_size(kVectorBytes)));
 using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
@@ -105,6 +106,9 @@ MOEKIT_INLINE int32_t largest_lane(I32 v) {
     return largest_lane<2 * kDistance>(larger(v, swap_lanes<kDistance>(v)));
   }
 }
+
+MOEKIT_INLINE I16 even_bytes(U32 words) { return (I16)((U16)words << 8) >> 8; }
+MOEKIT_INLINE I16 odd_bytes(U32 words) { return (I16)words >> 8; }
 
 // As integers these order like the magnitudes, with infinity and NaN on top.
 MOEKIT_INLINE I32 magnitude_bits(F32 v) { return (I32)v & INT32_MAX; }
