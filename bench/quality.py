@@ -104,16 +104,6 @@ class _Judge:
         return tensors
 
 
-def _sequences(model: real_model.RealModel, path: Path) -> torch.Tensor:
-    wanted, context = _TOKENS.value, min(_CONTEXT.value, _TOKENS.value)
-    if wanted % context:
-        raise _cli.UsageError(f"--tokens={wanted} is not a multiple of --context={context}")
-    tokens = model.tokenize(path)
-    if len(tokens) < wanted:
-        raise _cli.UsageError(f"--tokens={wanted}, but {path.name} has only {len(tokens)}")
-    return tokens[:wanted].view(-1, context)
-
-
 def _cache_folder() -> Path | None:
     if not _CACHE.value:
         return None
@@ -139,7 +129,7 @@ def main(argv: list[str]) -> None:
     recorder, cache = Recorder("quality", _output()), _cache_folder()
     text = Path(_TEXT.value) if _TEXT.value else real_model.SAMPLE_TEXT
     model = real_model.RealModel(_MODEL.value)
-    judge = _Judge(model, _sequences(model, text), cache)
+    judge = _Judge(model, model.sequences(text, _TOKENS.value, _CONTEXT.value), cache)
     rows = []
     for format in formats:
         case = {

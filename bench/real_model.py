@@ -78,6 +78,16 @@ class RealModel:
             raise UsageError(f"cannot read the text in {path}: {error}") from error
         return torch.tensor(self._tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
 
+    def sequences(self, path: Path, count: int, length: int) -> torch.Tensor:
+        """The text's first `count` tokens, in rows of `length`, or in one row if they are fewer."""
+        length = min(length, count)
+        if count % length:
+            raise UsageError(f"{count} tokens do not fill whole sequences of {length}")
+        tokens = self.tokenize(path)
+        if len(tokens) < count:
+            raise UsageError(f"{count} tokens are needed, but {path.name} has only {len(tokens)}")
+        return tokens[:count].view(-1, length)
+
     def float32_experts(self, layer: int, batch: Batch) -> torch.Tensor:
         weights, experts = self.layers[layer], self.shape.num_experts
         gate_up = weights.gate_up_rows.unflatten(0, (experts, -1))

@@ -36,18 +36,26 @@ def library_dir(target: str) -> Path:
 
 def build(target: str) -> Path:
     """Builds the libraries of one target and returns their folder."""
-    if not shutil.which("cmake"):
-        raise UsageError("building ggml needs cmake on the PATH (pip install cmake)")
     folder = library_dir(target)
+    build_shim("ggml", _SHIM, target, folder, "GGML_SOURCE", "ggml")
+    return folder
+
+
+def build_shim(
+    name: str, shim: Path, target: str, folder: Path, variable: str, inside: str
+) -> None:
+    """Builds a CMake project into `folder`, with `variable` set to `fetch_source(inside)`."""
+    if not shutil.which("cmake"):
+        raise UsageError(f"building {name} needs cmake on the PATH (pip install cmake)")
+    options = ["-DCMAKE_BUILD_TYPE=Release", f"-D{variable}={fetch_source(inside)}"]
     folder.mkdir(parents=True, exist_ok=True)
-    source = fetch_source()
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        options = ["-DCMAKE_BUILD_TYPE=Release", f"-DGGML_SOURCE={source}", *TARGETS[target]]
-        run_step("configuring ggml", ["cmake", "-S", str(_SHIM), "-B", scratch, *options])
-        run_step("compiling ggml", ["cmake", "--build", scratch, "-j", str(machine.usable_cpus())])
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        configure = ["cmake", "-S", str(shim), "-B", scratch, *options, *TARGETS[target]]
+        run_step(f"configuring {name}", configure)
+        jobs = str(machine.usable_cpus())
+        run_step(f"compiling {name}", ["cmake", "--build", scratch, "-j", jobs])
         for library in Path(scratch).glob("*.so"):
             os.replace(library, folder / library.name)
-    return folder
 
 
 def fetch_source(inside: str = "ggml") -> Path:
