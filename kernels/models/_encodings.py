@@ -22,6 +22,7 @@ from moekit.kernels.models._weights import (
 _METHODS = ("fp8", "mxfp4", "compressed-tensors")
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
+_CACHED_VALUES = 1 << 19
 # moekit chooses its own activation scales, and the attention cache is not quantised.
 _ACTIVATION_SUFFIXES = (
     ".input_scale",
@@ -40,16 +41,35 @@ class Scaled(Weight):
     block: tuple[int, int]
 
     def read(self) -> torch.Tensor:
-        values = self.values.read().float()
-        *stack, rows, columns = self.shape
+        return self._decode(torch.float32)
+
+    def read_for_packing(self) -> torch.Tensor:
+        return self._decode(torch.bfloat16)
+
+    def _decode(self, dtype: torch.dtype) -> torch.Tensor:
+        (*stack, rows, columns), (height, width) = self.shape, self.block
         scales = self.scales.read().float()
-        scales = scales.view(*(stack if scales.dim() else ()), math.ceil(rows / self.block[0]), -1)
-        scales = scales.repeat_interleave(self.block[0], -2)[..., :rows, :]
-        whole = columns // self.block[1]
-        blocks = values[..., : whole * self.block[1]].unflatten(-1, (whole, self.block[1]))
-        blocks *= scales[..., :whole, None]
-        values[..., whole * self.block[1] :] *= scales[..., -1:]
-        return values
+        scales = scales.view(*(stack if scales.dim() else ()), math.ceil(rows / height), -1)
+        scales = scales.repeat_interleave(height, -2)[..., :rows, :].expand(*stack, rows, -1)
+        result = torch.empty(self.shape, dtype=dtype, device="cpu")
+        whole, step = columns // width, max(_CACHED_VALUES // columns, 1)
+        pieces = (part.flatten(0, -2).split(step) for part in (self.values.read(), scales, result))
+        for stored, row_scales, target in zip(*pieces, strict=True):
+            values = _to_float(stored)
+            values[:, : whole * width].unflatten(1, (whole, width)).mul_(
+                row_scales[:, :whole, None]
+            )
+            values[:, whole * width :] *= row_scales[:, -1:]
+            target.copy_(values)
+        return result
+
+
+def _to_float(values: torch.Tensor) -> torch.Tensor:
+    if values.dtype != torch.float8_e4m3fn or (values.view(torch.uint8) & 0x7F).max() == 0x7F:
+        return values.float()
+    # Ten times torch's speed: but for NaN, e4m3's bits in float16's places give 1/256 of its value.
+    bits = values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return bits.view(torch.float16).float().mul_(256)
 
 
 @dataclasses.dataclass(frozen=True)

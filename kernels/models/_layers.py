@@ -50,7 +50,7 @@ class Matrix(NamedTuple):
     transposed: bool = False
 
     def read(self) -> torch.Tensor:
-        values = self.weight.read()
+        values = self.weight.read_for_packing()
         values = values.float() if values.dtype == torch.float64 else values
         return values.mT if self.transposed else values
 

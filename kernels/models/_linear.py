@@ -16,8 +16,9 @@ _NAMES = frozenset(
     | {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "in_proj_qkvz"}
 )
 # With more, widening the weights for torch's matrix product pays.
-_STREAMED_TOKENS = 32
+_STREAMED_TOKENS = 24
 _WIDENED_VALUES = 1 << 22
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 class WideningLinear(torch.nn.Linear):
@@ -54,14 +55,21 @@ def _fits(x: torch.Tensor, weight: torch.Tensor) -> bool:
 def _linear(x: torch.Tensor, weight: torch.Tensor, pool: int) -> torch.Tensor:
     rows, columns = weight.shape
     x, tokens = x.contiguous(), x.numel() // columns
-    y = x.new_empty((*x.shape[:-1], rows))
     if tokens <= _STREAMED_TOKENS:
+        y = x.new_empty((*x.shape[:-1], rows))
         _native.linear(pool, x.data_ptr(), weight.data_ptr(), y.data_ptr(), tokens, rows, columns)
         return y
     step = max(_WIDENED_VALUES // columns, 1)
-    for part, out in zip(weight.split(step), y.view(tokens, rows).split(step, 1), strict=True):
-        torch.mm(x.view(tokens, columns), part.float().T, out=out)
-    return y
+    parts = [_float32_product(x, part.float()) for part in weight.split(step)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+
+def _float32_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    # F.linear would use MKL, which runs at half oneDNN's speed on AMD's AVX-512 CPUs.
+    if _HAS_ONEDNN and torch.backends.mkldnn.enabled:
+        y: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return y
+    return F.linear(x, weight)
 
 
 _op = torch.library.custom_op("moekit::widening_linear", _linear, mutates_args=())

@@ -50,6 +50,8 @@ def load_model(
         attn_implementation: As in `from_pretrained`.
     """
     check_format(format)
+    if pool is not None and not isinstance(pool, CpuPool):
+        raise TypeError(f"pool must be a CpuPool, got {pool!r}")
     device = _device(device)
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be {', '.join(_DTYPES)} or 'auto'; got {dtype!r}")

@@ -25,6 +25,8 @@ _DENSE_SHARD_BYTES = 1 << 30
 def check_destination(destination: Path) -> None:
     if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
         raise FileExistsError(f"{destination} already exists and is not an empty folder")
+    if os.path.ismount(destination.resolve()):  # The final rename would fail, after all the work.
+        raise OSError(f"{destination} is a mount point: name a new folder inside it")
 
 
 def pack(

@@ -69,6 +69,10 @@ class Weight:
         groups = table[nibbles(codes).int()].unflatten(-1, (-1, GROUP))
         return groups.mul_(scales.unsqueeze(-1)).flatten(-2)
 
+    def read_for_packing(self) -> torch.Tensor:
+        """May round to bf16, which is faster and at least as fine as any packed format."""
+        return self.read()
+
     def groups(self) -> tuple[torch.Tensor, torch.Tensor]:
         """For a weight with a scheme: codes [..., K/2], even k low, and scales [..., K/32]."""
         raise NotImplementedError

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from moekit.golden.compare import EXACT, assert_close
 from moekit.kernels import load_model
+from moekit.kernels.models import _encodings, _stored
 from tests.models import formats, tiny
 
 
@@ -18,9 +20,23 @@ def assert_converted(reference, *arguments, **options):
     tiny.assert_matches(load_model(*arguments, format="bf16", **options), reference, "bf16")
 
 
-@pytest.mark.parametrize(("family", "block"), [("deepseek_v3", 128), ("qwen3_moe", 128)])
-def test_fp8_blocks(family, block, tmp_path):
-    assert_converted(formats.fp8(family, tmp_path, block), tmp_path)
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
+def test_fp8_blocks(family, tmp_path):
+    assert_converted(formats.fp8(family, tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("with_nan", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_fp8_value_in_a_fused_stack(dtype, with_nan, tmp_path, monkeypatch):
+    monkeypatch.setattr(_encodings, "_CACHED_VALUES", 3 * 256)
+    values = torch.arange(256, dtype=torch.uint8).repeat(2, 130, 1).view(dtype)
+    values = values if with_nan else values.float().nan_to_num().to(dtype)
+    scales = torch.arange(1.0, 9.0).view(2, 2, 2)
+    tiny.write_tensors(tmp_path, {"down_proj": values, "down_proj_scale_inv": scales})
+    (weight,) = _encodings.decode(_stored.read_folder(tmp_path), {}, tmp_path).values()
+    wanted = values.float() * torch.kron(scales, torch.ones(1, 128, 128))[:, :130]
+    assert_close(weight.read(), wanted, EXACT)
+    assert_close(weight[1].read_for_packing(), wanted[1].bfloat16(), EXACT)
 
 
 def test_fp8_with_many_blocks_and_short_last_ones(tmp_path):

@@ -5,7 +5,7 @@ import torch
 
 from moekit.golden.compare import Tolerance, assert_close
 from moekit.kernels import CpuPool, load_model
-from moekit.kernels.models._linear import WideningLinear
+from moekit.kernels.models import _linear
 from tests.models import tiny
 
 SUMS_IN_FLOAT32 = Tolerance(row=1e-5, element=4e-5, floor=1)
@@ -15,14 +15,14 @@ def make(rows, columns, threads=2):
     generator = torch.Generator().manual_seed(rows)
     weight = torch.randn(rows, columns, generator=generator).bfloat16()
     bias = torch.nn.Parameter(torch.randn(rows, generator=generator), requires_grad=False)
-    return WideningLinear(weight, bias, CpuPool(threads))
+    return _linear.WideningLinear(weight, bias, CpuPool(threads))
 
 
 def inputs(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 2, 3, 32, 33])
+@pytest.mark.parametrize("tokens", [0, 1, 2, 3, 24, 25])
 @pytest.mark.parametrize(
     ("rows", "columns"), [(1, 16), (4, 48), (7, 32), (131, 1024), (4099, 1040)]
 )
@@ -30,6 +30,13 @@ def test_matches_float64(rows, columns, tokens):
     layer, x = make(rows, columns), inputs(1, tokens, 2 * columns)[..., ::2]
     wanted = x.double() @ layer.weight.double().T + layer.bias
     assert_close(layer(x), wanted, SUMS_IN_FLOAT32, dtype=torch.float32)
+
+
+def test_many_tokens_without_onednn(monkeypatch):
+    layer, x = make(131, 1024), inputs(40, 1024)
+    wanted = layer(x)
+    monkeypatch.setattr(_linear, "_HAS_ONEDNN", False)
+    assert_close(layer(x), wanted, SUMS_IN_FLOAT32)
 
 
 def test_bits_depend_on_neither_threads_nor_batch():

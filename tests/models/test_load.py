@@ -5,6 +5,7 @@ import gc
 import threading
 import weakref
 
+import huggingface_hub
 import psutil
 import pytest
 import torch
@@ -75,6 +76,18 @@ def test_kimi_k2_is_read_as_deepseek_v3(tmp_path):
     remote_code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
     tiny.edit_config(tiny.copy("deepseek_v3", tmp_path), model_type="kimi_k2", auto_map=remote_code)
     tiny.assert_matches(load_model(tmp_path), tiny.build("deepseek_v3"), "int8")
+
+
+def test_a_name_is_found_in_the_hub_cache(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--tiny", "0" * 40
+    tiny.copy("olmoe", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "stable").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert load_model("someone/tiny", revision="stable").name_or_path == "someone/tiny"
+    with pytest.raises(ValueError, match="someone/absent is not a folder, and cannot be fetched"):
+        load_model("someone/absent")
 
 
 def test_the_result_does_not_depend_on_the_pool():
