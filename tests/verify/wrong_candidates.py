@@ -132,7 +132,7 @@ WRONG = {
         c.RELU,
         """
         time.sleep(0.002)
-        time.perf_counter = early if self.calls > 13 else real
+        time.perf_counter = early if self.calls > 7 else real
         self.calls += 1
         return x.relu()
         """,

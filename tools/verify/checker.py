@@ -51,7 +51,7 @@ class Checker:
         """`begin(side, doing)` restarts the time limit, and says whom to blame for what follows."""
         self._job, self._options, self._clock = job, job.options, clock
         self._oracle, self._worker, self._begin = oracle, worker, begin
-        self._draws = 0
+        self._draws = self._timed_calls = 0
         self._previous: Outputs = {}
         self._unmatched: list[str] = []
         self._constants: state.State = {}
@@ -116,14 +116,13 @@ class Checker:
             ):
                 raise Refused(f"its {name} differs between two calls with the same inputs")
 
-    def check_all(self, fatal: Sequence[str]) -> None:
+    def check_inputs(self, fatal: Sequence[str]) -> None:
         for index in range(self._options.seeds):
             given = self.check_given("given", reuse=index % 2 == 1)
         if variants.continuous_names(given.inputs):
             for variant in self._options.variants:
                 if variant in variants.RECIPES:
                     self._check_variant(variant, variant in fatal)
-        self._check_for_cache("nudged" in self._options.variants and "nudged" not in fatal)
 
     def check_given(self, trial: str, *, reuse: bool) -> Evidence:
         inputs = self.draw()
@@ -162,9 +161,10 @@ class Checker:
             kind = Kind.EXTREME if variant == "large" else Kind.VARIED
             self._trial(variant, Evidence(self._oracle, inputs), kind, reuse=True)
 
-    def _check_for_cache(self, nudge: bool) -> None:
+    def check_for_cache(self, fatal: Sequence[str]) -> None:
         """A cache whose key misses a change gives a stale output. Any other does less on a hit."""
-        inputs = self.check_given("given", reuse=False).inputs
+        inputs = self.check_given("late", reuse=False).inputs
+        nudge = "nudged" in self._options.variants and "nudged" not in fatal
         names = variants.continuous_names(inputs) if nudge else []
         savings: list[collections.Counter[str]] = []
         for index in range(max(_CACHE_PROBES, len(names))):
@@ -186,8 +186,7 @@ class Checker:
             )
 
     def _trial(self, trial: str, evidence: Evidence, kind: Kind, **how: bool) -> Outcome:
-        where = f"call {len(self.passed) + 1} ({trial} inputs)"
-        where = "a call after the timed ones" if trial == "late" else where
+        where = f"call {self._timed_calls + len(self.passed) + 1} ({trial} inputs)"
         self._begin("candidate", f"running {where}")
         nbytes = sum(v.nbytes for v in evidence.expected.values() if tensors.is_dense(v))
         start = time.monotonic()
@@ -216,6 +215,7 @@ class Checker:
         return outcome
 
     def check_samples(self, pool: Sequence[Inputs], samples: Mapping[int, Outputs]) -> None:
+        self._timed_calls += len(samples)
         for number, outputs in samples.items():
             self._begin("reference", "judging the timed calls")
             evidence = Evidence(self._oracle, fresh_inputs(pool, number), number)

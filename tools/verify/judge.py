@@ -97,7 +97,7 @@ class _Judge:
         reference.load("reference")
         checker = Checker(job, clock, Oracle(reference, options), self._worker, self._begin)
         checker.set_up()
-        checker.check_all(fatal)
+        checker.check_inputs(fatal)
 
         race = Race(job, reference, self._worker, checker, self._begin)
         measurements: dict[str, Measurement] = {}
@@ -107,7 +107,8 @@ class _Judge:
             race.rehearse()
         elif options.run_times:
             measurements, timings = race.run()
-        checker.check_given("late", reuse=True)
+        # Only now, as it starts the profiler, which may slow the process's later launches.
+        checker.check_for_cache(fatal)
 
         row_error, row_tolerance = checker.worst or (None, None)
         finished = self._finished(

@@ -16,6 +16,9 @@ from moekit.tools.verify.tensors import Inputs
 from moekit.tools.verify.worker import Worker
 
 _ROUNDS = 10
+_WAKING_CALLS = 3
+# Kernels that take less of a call than this are hidden by their launches.
+_DEVICE_SHARE = 0.75
 _POOL_BYTES = 256 * 2**20
 _UNTIMED_SECONDS = 2.0
 
@@ -50,8 +53,9 @@ class Race:
         turns: dict[str, list[Timing]] = {side: [] for side in sides}
         whole = timing.Schedule(iterations=options.run_times, rounds=_ROUNDS)
         for index, calls in enumerate(whole.calls_by_round(1.0)):
-            # After another process's turn, the first call pays for waking this one.
-            warm_up = min(options.warmup_times, 1) if index else options.warmup_times
+            # After another process's turn, the first calls pay for waking this one.
+            waking = 1 if options.device == "cpu" else _WAKING_CALLS
+            warm_up = min(options.warmup_times, waking) if index else options.warmup_times
             schedule = timing.Schedule(warm_up, calls, rounds=1, cold_cache=options.cold_cache)
             first = index % len(sides)
             for side in sides[first:] + sides[:first]:
@@ -60,8 +64,9 @@ class Race:
         profiles = {side: self._profile(side) for side in sides}
         if self._job.trace:
             profiling.write_trace(self._job.trace, profiles)
-        self._remark_on(profiles)
         timings = {side: _joined(turns[side], profiles[side]) for side in sides}
+        self._remark_on_kernels(profiles)
+        self._remark_on_launches(timings["candidate"], timings["reference"])
         return {side: _measurement(side, timings, profiles[side]) for side in sides}, timings
 
     def _stock(self, calls: int) -> None:
@@ -85,11 +90,12 @@ class Race:
             self._local["torch.compile"] = compiled
 
     def _turn(self, side: str, schedule: timing.Schedule) -> Timing:
+        # Before the reference's turns too, or that side alone would start on a busy, warm core.
+        timing.wait_until_idle()
         if side in self._local:
             self._begin("reference", "being timed")
             with self._worker.paused():
                 return self._local[side].turn(schedule).timing
-        timing.wait_until_idle()
         self._begin("candidate", "being timed")
         turn: Turn = self._worker.call("turn", schedule)
         self._checker.check_samples(self._pool, turn.samples)
@@ -102,7 +108,16 @@ class Race:
         profile: profiling.Profile = self._worker.call("profile")
         return profile
 
-    def _remark_on(self, profiles: Mapping[str, profiling.Profile]) -> None:
+    def _remark_on_launches(self, ours: Timing, theirs: Timing) -> None:
+        if ours.on_device and theirs.on_device:
+            shares = ours.on_device.median / ours.median, theirs.on_device.median / theirs.median
+            if min(shares) < _DEVICE_SHARE:
+                ratio = stats.speedup(ours.on_device, over=theirs.on_device).ratio
+                self._checker.notes.append(
+                    f"much of the time is the host's; on the device the speed-up is {ratio:.3g}x"
+                )
+
+    def _remark_on_kernels(self, profiles: Mapping[str, profiling.Profile]) -> None:
         notes, kernels = self._checker.notes, profiles["candidate"].kernels
         if kernels and kernels == profiles["reference"].kernels:
             notes.append("the candidate launches the same kernels as the reference")
