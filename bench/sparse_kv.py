@@ -5,7 +5,7 @@ It runs the named golden cases, then their layout at every --batch and --length.
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from absl import flags
@@ -13,7 +13,7 @@ from absl import flags
 from moekit import _cli
 from moekit.bench.harness import display, options
 from moekit.bench.harness.devices import Device
-from moekit.bench.harness.records import Recorder
+from moekit.bench.harness.records import Recorder, raise_if_wrong
 from moekit.bench.harness.schema import Record
 from moekit.bench.harness.timing import Schedule
 from moekit.bench.kv_blocks import contests, session
@@ -46,12 +46,8 @@ _schedule = options.define_schedule(
 _output = options.define_output()
 
 
-def _any_of(flag: flags.FlagHolder[list[str]], known: Any) -> list[str]:
-    return [name for name in options.choices(flag, [*known, "none"]) if name != "none"]
-
-
 def _sizes(device: torch.device) -> list[Size]:
-    sizes = [Size.named(name) for name in _any_of(_CASES, NAMED)]
+    sizes = [Size.named(name) for name in options.any_of(_CASES, NAMED)]
     if _SWEEP.value:
         batches = options.integers(_BATCH) or _BATCHES[device.type]
         lengths = options.integers(_LENGTH) or _LENGTHS[device.type]
@@ -71,7 +67,7 @@ def _contests(
     sizes: list[Size], device: torch.device, pool: "CpuPool | None"
 ) -> Iterator[contests.Contest]:
     ops, heads = options.choices(_OP, _OPS), options.integers(_HEADS)
-    peers = _any_of(_PEERS, contests.PEERS)
+    peers = options.any_of(_PEERS, contests.PEERS)
     for size in sizes:
         workload = Workload.make(size, device)
         if "gather" in ops:
@@ -108,11 +104,7 @@ def main(argv: list[str]) -> None:
         print(f"\n{title}\n{session.table(found)}", flush=True)
         records += found
         del contest
-    for record in records:
-        if record["status"] == "wrong":
-            raise _cli.WrongResult(
-                f"{record['implementation']} in {record['test_name']}: {record['reason']}"
-            )
+    raise_if_wrong(records)
 
 
 if __name__ == "__main__":

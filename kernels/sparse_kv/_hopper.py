@@ -22,7 +22,9 @@ _ALIGNMENT = 16
 
 # Times in units of one tile's.
 _BLOCK_COST = 4.0
-_SECOND_KERNEL_COST = 3.0
+_SECOND_KERNEL_COST = 2.0
+_PART_COST = 0.07
+_HEAD_COST = 0.04
 
 
 class _Problem(ctypes.Structure):
@@ -32,8 +34,9 @@ class _Problem(ctypes.Structure):
         ("selection", NativeSelection),
         *((name, ctypes.c_void_p) for name in ("q", "latent", "rope", "out", "partial", "log_sum")),
         *((name, ctypes.c_int64) for name in ("latent_stride", "rope_stride")),
-        *((name, ctypes.c_int32) for name in ("group", "segment_rows", "split_segments")),
-        *((name, ctypes.c_int32) for name in ("splits", "cluster", "is_bf16")),
+        *((name, ctypes.c_int32) for name in ("group", "block_heads", "segment_rows")),
+        *((name, ctypes.c_int32) for name in ("split_segments", "cluster", "clusters")),
+        ("is_bf16", ctypes.c_int32),
         ("scale_log2", ctypes.c_float),
     )
 
@@ -43,6 +46,7 @@ class Plan(NamedTuple):
 
     cluster: int
     clusters: int
+    heads: int = _HEADS  # Of a thread block.
 
 
 @functools.cache
@@ -87,7 +91,7 @@ def _device_obstacle(device: torch.device) -> str | None:
 
 
 def _segment_rows(selection: Selection) -> int:
-    return math.gcd(_TILE_ROWS, selection.block_len, selection.page_size)
+    return math.gcd(_TILE_ROWS, selection.run_rows)
 
 
 def obstacle(selection: Selection) -> str | None:
@@ -108,20 +112,26 @@ def obstacle(selection: Selection) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(device: int, units: int, tiles: int, max_split_tiles: int) -> Plan:
-    """The quickest way to run `units` independent selections of `tiles` tiles each."""
+def _plan(device: int, selections: int, group: int, tiles: int, max_split_tiles: int) -> Plan:
+    """The quickest way to run `selections` of `tiles` tiles, each for `group` query heads."""
     resident = _resident_clusters(device)
 
-    def cost(plan: Plan) -> tuple[float, int, int]:
+    def units(heads: int) -> int:
+        return selections * math.ceil(group / heads)
+
+    def cost(plan: Plan) -> tuple[float, int]:
         splits = plan.cluster * plan.clusters
-        waves = math.ceil(units * plan.clusters / resident[plan.cluster])
-        time = waves * (math.ceil(tiles / splits) + _BLOCK_COST)
-        return time + _SECOND_KERNEL_COST * (plan.clusters > 1), splits, plan.clusters
+        waves = math.ceil(units(plan.heads) * plan.clusters / resident[plan.cluster])
+        block = _BLOCK_COST + math.ceil(tiles / splits) + _HEAD_COST * plan.heads
+        second_kernel = _SECOND_KERNEL_COST + _PART_COST * plan.clusters
+        return waves * block + second_kernel * (plan.clusters > 1), splits * units(plan.heads)
 
     plans = []
-    for cluster, at_once in resident.items():
-        fewest = math.ceil(tiles / max_split_tiles / cluster)
-        plans += [Plan(cluster, n) for n in range(fewest, fewest + at_once // units + 1)]
+    for heads in {min(group, most) for most in (16, 32, _HEADS)}:
+        for cluster, at_once in resident.items():
+            fewest = math.ceil(tiles / max_split_tiles / cluster)
+            counts = range(fewest, fewest + at_once // units(heads) + 1)
+            plans += [Plan(cluster, clusters, heads) for clusters in counts]
     return min(plans, key=cost)
 
 
@@ -134,9 +144,10 @@ def attend(q: Tensor, selection: Selection, scale: float, plan: Plan | None = No
     segment_rows = _segment_rows(selection)
     tile_segments = _TILE_ROWS // segment_rows
     tiles = math.ceil(selection.rows_per_head / _TILE_ROWS)
-    units = batch * queries * selection.kv_heads * math.ceil(group / _HEADS)
-    cluster, clusters = plan or _plan(device, units, tiles, _MAX_SEGMENTS // tile_segments)
-    splits = cluster * clusters
+    selections = batch * queries * selection.kv_heads
+    best = _plan(device, selections, group, tiles, _MAX_SEGMENTS // tile_segments)
+    cluster, clusters, block_heads = plan or best
+    split_segments = math.ceil(tiles / (cluster * clusters)) * tile_segments
 
     out = q.new_empty((batch, queries, heads, _RANK))
     parts = []
@@ -150,7 +161,7 @@ def attend(q: Tensor, selection: Selection, scale: float, plan: Plan | None = No
         out.data_ptr(),
         *([part.data_ptr() for part in parts] or [0, 0]),
         *(selection.kv_cache.stride(0), selection.rope_cache.stride(0)),
-        *(group, segment_rows, math.ceil(tiles / splits) * tile_segments, splits, cluster),
+        *(group, min(block_heads, group), segment_rows, split_segments, cluster, clusters),
         q.dtype == torch.bfloat16,
         scale * math.log2(math.e),
     )

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -55,6 +56,11 @@ class Selection:
     @property
     def device(self) -> torch.device:
         return self.kv_cache.device
+
+    @property
+    def run_rows(self) -> int:
+        """Selected rows come in runs this long that lie in one block and on one page."""
+        return math.gcd(self.block_len, self.page_size)
 
     def tensors(self) -> list[Tensor]:
         caches = [self.kv_cache, self.rope_cache]

@@ -11,28 +11,13 @@ from torch import Tensor
 from moekit.kernels.sparse_kv._selection import Selection
 from moekit.kernels.sparse_kv._triton_rows import cache_rows, slot_blocks
 
-_MAX_COLUMNS = 512
+_MAX_COLUMNS = tl.constexpr(512)
 
 
 class Config(NamedTuple):
     elements: int = 4096  # Of the latent part that a program holds at once.
     warps: int = 4
     load_policy: str = ""
-    store_policy: str = ""
-
-
-@triton.jit
-def _copy_columns(
-    source, real, first, second, wanted,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, LOAD: tl.constexpr, STORE: tl.constexpr,
-):  # fmt: skip
-    for start in tl.static_range(0, WIDTH, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        inside = column < WIDTH
-        values = tl.load(source + column, mask=real & inside, other=0.0, eviction_policy=LOAD)
-        tl.store(first + column, values, mask=wanted & inside, eviction_policy=STORE)
-        if second is not None:
-            tl.store(second + column, values, mask=wanted & inside, eviction_policy=STORE)
 
 
 @triton.jit(do_not_specialize=["all_queries", "queries", "max_pages", "pages"])
@@ -42,7 +27,7 @@ def _gather(
     PAGE_SIZE: tl.constexpr, BLOCK_LEN: tl.constexpr, KV_HEADS: tl.constexpr,
     FRONT: tl.constexpr, CHOSEN: tl.constexpr, NEAR: tl.constexpr,
     RANK: tl.constexpr, ROPE: tl.constexpr, RANK_COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, LOAD: tl.constexpr, STORE: tl.constexpr,
+    RUN: tl.constexpr, ROWS: tl.constexpr, LOAD: tl.constexpr,
 ):  # fmt: skip
     head_rows: tl.constexpr = (FRONT + CHOSEN + NEAR) * BLOCK_LEN
     head_programs: tl.constexpr = (head_rows + ROWS - 1) // ROWS
@@ -55,32 +40,48 @@ def _gather(
     end = tl.load(seq_lens + query // queries)
     query = query.to(tl.int64)
     if counts:
-        real_rows = tl.zeros([1024], tl.int32)
-        for start in range(0, head_rows, 1024):
-            counted = start + tl.arange(0, 1024)
-            blocks = slot_blocks(topk, num_blocks, query, counted // BLOCK_LEN, FRONT, CHOSEN, NEAR)
-            tokens = blocks * BLOCK_LEN + counted % BLOCK_LEN
+        real_rows = tl.zeros([256], tl.int32)
+        for start in range(0, head_rows // RUN, 256):
+            run = (start + tl.arange(0, 256)) * RUN
+            blocks = slot_blocks(topk, num_blocks, query, run // BLOCK_LEN, FRONT, CHOSEN, NEAR)
+            tokens = blocks * BLOCK_LEN + run % BLOCK_LEN
             found = cache_rows(page_list, tokens, end, max_pages, pages, PAGE_SIZE)
-            real_rows += (found >= 0).to(tl.int32)
+            real_rows += tl.where(found >= 0, tl.minimum(end - tokens, RUN), 0).to(tl.int32)
         tl.store(lengths + query, tl.sum(real_rows))
     else:
-        row = (program - all_queries) % head_programs * ROWS + tl.arange(0, ROWS)[:, None]
-        block = slot_blocks(topk, num_blocks, query, row // BLOCK_LEN, FRONT, CHOSEN, NEAR)
-        position = block * BLOCK_LEN + row % BLOCK_LEN
+        # The page's look-up waits for the block's. This way it at least finds the table in cache.
+        ahead = tl.arange(0, 32) * 32
+        tl.load(page_list + ahead, mask=ahead < max_pages, volatile=True)
+
+        first = (program - all_queries) % head_programs * ROWS
+        row = first + tl.arange(0, ROWS)[:, None]
+        leader = first if RUN % ROWS == 0 else row  # One look-up serves all rows of a run.
+        block = slot_blocks(topk, num_blocks, query, leader // BLOCK_LEN, FRONT, CHOSEN, NEAR)
+        position = block * BLOCK_LEN + leader % BLOCK_LEN
         source = cache_rows(page_list, position, end, max_pages, pages, PAGE_SIZE).to(tl.int64)
-        real, wanted, head = source >= 0, row < head_rows, query_head % KV_HEADS
-        target = query_head.to(tl.int64) * head_rows + row
-        key = k + target * (RANK + ROPE)
+        position += row - leader
+        real, wanted = (source >= 0) & (position < end), row < head_rows
+        source += row - leader
+
+        head, target = query_head % KV_HEADS, query_head.to(tl.int64) * head_rows + row
         latent = kv_cache + source * latent_stride + head * RANK
-        _copy_columns(latent, real, key, v + target * RANK, wanted, RANK, RANK_COLUMNS, LOAD, STORE)
         rope = rope_cache + source * rope_stride + head * ROPE
-        _copy_columns(rope, real, key + RANK, None, wanted, ROPE, ROPE_COLUMNS, LOAD, STORE)
+        key, value = k + target * (RANK + ROPE), v + target * RANK
+        for left in tl.static_range(0, max(RANK, ROPE), _MAX_COLUMNS):
+            column = left + tl.arange(0, RANK_COLUMNS)[None, :]
+            rope_column = left + tl.arange(0, ROPE_COLUMNS)[None, :]
+            in_latent, in_rope = column < RANK, rope_column < ROPE
+            latents = tl.load(latent + column, real & in_latent, 0.0, eviction_policy=LOAD)
+            ropes = tl.load(rope + rope_column, real & in_rope, 0.0, eviction_policy=LOAD)
+            tl.store(value + column, latents, wanted & in_latent)
+            tl.store(key + column, latents, wanted & in_latent)
+            tl.store(key + RANK + rope_column, ropes, wanted & in_rope)
         if positions is not None:
             tl.store(positions + target, tl.where(real, position, -1).to(tl.int32), mask=wanted)
 
 
 def _columns(width: int) -> int:
-    return min(1 << max(width - 1, 0).bit_length(), _MAX_COLUMNS)
+    return min(1 << max(width - 1, 0).bit_length(), _MAX_COLUMNS.value)
 
 
 def gather(
@@ -106,6 +107,6 @@ def gather(
         selection.page_size, selection.block_len, selection.kv_heads,
         selection.front, selection.chosen, selection.near,
         selection.rank, selection.rope, rank_columns, rope_columns,
-        rows, config.load_policy, config.store_policy,
+        selection.run_rows, rows, config.load_policy,
         num_warps=config.warps,
     )  # fmt: skip

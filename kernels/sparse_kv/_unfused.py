@@ -19,6 +19,10 @@ def attend(q: Tensor, selection: Selection, scale: float, gather: Gather) -> Ten
     per_query = selection.kv_heads * selection.rows_per_head * q.shape[3]
     step = max(1, _CHUNK_ELEMENTS // per_query)
     batch_step = max(1, step // selection.queries)
+    # Made once, because touching fresh memory costs as much as the arithmetic.
+    rows = min(selection.rows, step * selection.kv_heads * selection.rows_per_head)
+    k, v = q.new_empty((rows, q.shape[3])), q.new_empty((rows, selection.rank))
+    keys, positions = torch.empty_like(k, dtype=torch.float32), selection.topk.new_empty(rows)
     offsets = torch.arange(-selection.queries, 0, device=q.device)
     own_positions = selection.seq_lens[:, None] + offsets
     with torch.autocast(q.device.type, enabled=False):
@@ -33,27 +37,26 @@ def attend(q: Tensor, selection: Selection, scale: float, gather: Gather) -> Ten
                     block_table=selection.block_table[sequences],
                     seq_lens=selection.seq_lens[sequences],
                 )
-                out[chunk] = _attend_chunk(q[chunk], part, own_positions[chunk], scale, gather)
+                used, lengths = slice(part.rows), torch.empty_like(part.num_blocks)
+                gather(part, (k[used], v[used], lengths, positions[used]))
+                hidden = _hidden(positions[used], own_positions[chunk], selection.kv_heads)
+                scaled = q[chunk].float() * scale
+                out[chunk] = _attend_rows(scaled, keys[used].copy_(k[used]), hidden, selection.rank)
     return out
 
 
-def _attend_chunk(
-    q: Tensor, selection: Selection, own_positions: Tensor, scale: float, gather: Gather
-) -> Tensor:
-    batch, queries, heads, width = q.shape
-    k, v = q.new_empty((selection.rows, width)), q.new_empty((selection.rows, selection.rank))
-    positions = selection.topk.new_empty(selection.rows)
-    gather(selection, (k, v, torch.empty_like(selection.num_blocks), positions))
-
-    by_head = (batch, queries, selection.kv_heads, -1)
-    ordered, order = positions.view(by_head).sort()
+def _hidden(positions: Tensor, own_positions: Tensor, kv_heads: int) -> Tensor:
+    """Marks holes, repeats and later tokens, as `[B, S, kv_heads, rows]`."""
+    ordered, order = positions.view(*own_positions.shape, kv_heads, -1).sort(stable=True)
     is_first = ordered.diff(prepend=torch.full_like(ordered[..., :1], -1)) > 0
     seen = is_first & (ordered <= own_positions[..., None, None])
-    hidden = ~torch.empty_like(seen).scatter_(-1, order, seen)
+    return ~torch.empty_like(seen).scatter_(-1, order, seen)
 
+
+def _attend_rows(q: Tensor, keys: Tensor, hidden: Tensor, rank: int) -> Tensor:
     # A later token may hold anything, and a weight of zero does not silence a NaN.
-    keys = k.view(*by_head, width).float().masked_fill_(hidden[..., None], 0.0)
-    scores = (q.float() * scale).reshape(*by_head, width) @ keys.mT
+    keys = keys.index_fill_(0, hidden.flatten().nonzero()[:, 0], 0.0).unflatten(0, hidden.shape)
+    scores = q.unflatten(2, (hidden.shape[2], -1)) @ keys.mT
     weights = scores.masked_fill_(hidden[..., None, :], -torch.inf).softmax(-1)
     weights.masked_fill_(hidden.all(-1)[..., None, None], 0.0)
-    return (weights @ keys[..., : selection.rank]).view(batch, queries, heads, -1)
+    return (weights @ keys[..., :rank]).flatten(2, 3)

@@ -1,10 +1,9 @@
 #include "kernels/sparse_kv/gather.h"
 
 #include <algorithm>
-#include <cstring>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
+#ifdef __x86_64__
+#include <immintrin.h>
 #endif
 
 namespace moekit::sparse_kv {
@@ -12,39 +11,70 @@ namespace {
 
 constexpr int64_t kTaskBytes = 128 << 10;
 // A smaller result is better left in the cache for whoever reads it next.
-constexpr int64_t kStreamingBytes = 4 << 20;
+[[maybe_unused]] constexpr int64_t kStreamingBytes = 4 << 20;
 
-struct CachedStores {
-  static void copy(uint16_t* to, const uint16_t* from, int64_t count) {
-    if (count) std::memcpy(to, from, count * sizeof(uint16_t));
-  }
-  static void zero(uint16_t* to, int64_t count) { std::fill_n(to, count, uint16_t{0}); }
-  static void finish() {}
+// Neighbouring rows of one head's cache, and their place in the results.
+struct Transfer {
+  Cache latent, rope;
+  uint16_t* k;
+  uint16_t* v;
+  int64_t rows;
 };
 
-#ifdef __SSE2__
+using Copy = void (*)(Transfer);
+
+void copy_cached(Transfer transfer) {
+  auto [latent, rope, k, v, rows] = transfer;
+  for (int64_t row = 0; row < rows; ++row) {
+    k = std::copy_n(latent.data + row * latent.row_stride, latent.width, k);
+    k = std::copy_n(rope.data + row * rope.row_stride, rope.width, k);
+    v = std::copy_n(latent.data + row * latent.row_stride, latent.width, v);
+  }
+}
+
+#ifdef __x86_64__
+constexpr int64_t kLine = 64 / sizeof(uint16_t);
+// The hardware's prefetcher stops at every fourth row, where a 4 KiB page ends.
+constexpr int64_t kPrefetchRows = 4;
+
 // An ordinary store first reads the line that it replaces, and two thirds of our bytes are stores.
-struct StreamingStores {
-  static constexpr int64_t kLanes = 8;
+__attribute__((target("avx"))) inline void stream_line(uint16_t* to, const uint16_t* from) {
+  for (int half = 0; half < 2; ++half) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + half,
+                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from) + half));
+  }
+}
 
-  static bool fits(const void* buffer, int64_t width) {
-    return reinterpret_cast<uintptr_t>(buffer) % sizeof(__m128i) == 0 && width % kLanes == 0;
-  }
-  static void copy(uint16_t* to, const uint16_t* from, int64_t count) {
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < count; i += kLanes) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + i),
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
+__attribute__((target("avx"))) void copy_streaming(Transfer transfer) {
+  auto [latent, rope, k, v, rows] = transfer;
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t ahead = std::min(row + kPrefetchRows, rows - 1);
+    for (int64_t i = 0; i < latent.width; i += kLine, k += kLine, v += kLine) {
+      __builtin_prefetch(latent.data + ahead * latent.row_stride + i, 0, 2);
+      stream_line(k, latent.data + row * latent.row_stride + i);
+      stream_line(v, latent.data + row * latent.row_stride + i);
+    }
+    for (int64_t i = 0; i < rope.width; i += kLine, k += kLine) {
+      __builtin_prefetch(rope.data + ahead * rope.row_stride + i, 0, 2);
+      stream_line(k, rope.data + row * rope.row_stride + i);
     }
   }
-  static void zero(uint16_t* to, int64_t count) {
-    for (int64_t i = 0; i < count; i += kLanes) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + i), _mm_setzero_si128());
-    }
-  }
-  static void finish() { _mm_sfence(); }
-};
+  _mm_sfence();
+}
 #endif
+
+Copy choose_copy([[maybe_unused]] const Transfer& all) {
+#ifdef __x86_64__
+  const int64_t bytes = all.rows * (2 * all.latent.width + all.rope.width) * sizeof(uint16_t);
+  const auto addresses = reinterpret_cast<uintptr_t>(all.k) | reinterpret_cast<uintptr_t>(all.v);
+  const bool whole_lines =
+      addresses % 64 == 0 && all.latent.width % kLine == 0 && all.rope.width % kLine == 0;
+  if (bytes >= kStreamingBytes && whole_lines && __builtin_cpu_supports("avx")) {
+    return copy_streaming;
+  }
+#endif
+  return copy_cached;
+}
 
 // Rows of one block that are all holes (`cache_row` is -1) or all neighbours in the cache.
 struct Run {
@@ -61,9 +91,10 @@ Run run_at(const Selection& selection, int64_t query, int64_t row) {
   const int64_t to_block_end = selection.block_len - offset;
   const int64_t to_sequence_end = selection.seq_lens[sequence] - position;
   if (block < 0 || to_sequence_end <= 0) return {to_block_end};
-  const int64_t to_page_end = selection.page_size - position % selection.page_size;
-  return {std::min({to_block_end, to_sequence_end, to_page_end}), static_cast<int32_t>(position),
-          selection.cache_row(sequence, static_cast<int32_t>(position))};
+  const auto token = static_cast<int32_t>(position);
+  const int64_t to_page_end = selection.page_size - token % selection.page_size;
+  return {std::min({to_block_end, to_sequence_end, to_page_end}), token,
+          selection.cache_row(sequence, token / selection.page_size, token % selection.page_size)};
 }
 
 int64_t rows_per_head(const Selection& selection) {
@@ -80,8 +111,7 @@ int32_t count_real_rows(const Selection& selection, int64_t query) {
   return static_cast<int32_t>(real);
 }
 
-template <typename Stores>
-void copy_rows(const Selection& selection, const Cache& latent, const Cache& rope,
+void copy_rows(Copy copy, const Selection& selection, const Cache& latent, const Cache& rope,
                const Gathered& out, int64_t begin, int64_t end) {
   const int64_t key_width = latent.width + rope.width;
   for (int64_t row = begin; row < end;) {
@@ -93,24 +123,20 @@ void copy_rows(const Selection& selection, const Cache& latent, const Cache& rop
     uint16_t* k = out.k + row * key_width;
     uint16_t* v = out.v + row * latent.width;
     if (run.cache_row < 0) {
-      Stores::zero(k, rows * key_width);
-      Stores::zero(v, rows * latent.width);
+      std::fill_n(k, rows * key_width, uint16_t{0});
+      std::fill_n(v, rows * latent.width, uint16_t{0});
     } else {
-      for (int64_t i = 0; i < rows; ++i, k += key_width, v += latent.width) {
-        const int64_t source = run.cache_row + i;
-        const uint16_t* from = latent.data + source * latent.row_stride + head * latent.width;
-        Stores::copy(k, from, latent.width);
-        Stores::copy(k + latent.width, rope.data + source * rope.row_stride + head * rope.width,
-                     rope.width);
-        Stores::copy(v, from, latent.width);
-      }
+      const auto from = [&](Cache cache) {
+        cache.data += run.cache_row * cache.row_stride + head * cache.width;
+        return cache;
+      };
+      copy({from(latent), from(rope), k, v, rows});
     }
     for (int32_t i = 0; out.positions && i < rows; ++i) {
       out.positions[row + i] = run.cache_row < 0 ? -1 : run.position + i;
     }
     row += rows;
   }
-  Stores::finish();
 }
 
 }  // namespace
@@ -120,18 +146,12 @@ void gather(ThreadPool& pool, const Selection& selection, const Cache& latent, c
   const int64_t queries = int64_t{selection.batch} * selection.queries;
   const int64_t rows = queries * selection.kv_heads * rows_per_head(selection);
   const int64_t row_bytes = (2 * latent.width + rope.width) * sizeof(uint16_t);
-  auto copy = copy_rows<CachedStores>;
-#ifdef __SSE2__
-  if (rows * row_bytes >= kStreamingBytes && StreamingStores::fits(out.k, rope.width) &&
-      StreamingStores::fits(out.v, latent.width)) {
-    copy = copy_rows<StreamingStores>;
-  }
-#endif
+  const Copy copy = choose_copy({latent, rope, out.k, out.v, rows});
   const int64_t task_rows = (kTaskBytes / row_bytes / 64 + 1) * 64;
   const int64_t copy_tasks = (rows + task_rows - 1) / task_rows;
   pool.for_each(copy_tasks + queries, [&](int64_t task, int) {
     if (task < copy_tasks) {
-      copy(selection, latent, rope, out, task * task_rows, std::min((task + 1) * task_rows, rows));
+      copy_rows(copy, selection, latent, rope, out, task * task_rows, std::min((task + 1) * task_rows, rows));
     } else {
       out.lengths[task - copy_tasks] = count_real_rows(selection, task - copy_tasks);
     }

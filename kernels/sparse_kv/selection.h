@@ -27,19 +27,18 @@ struct Selection {
   // The block in a slot, or -1 if the slot is empty.
   MOEKIT_ANYWHERE int32_t block(int64_t query, int32_t slot) const {
     const bool is_near = slot >= front + chosen;
-    int64_t block = slot;
+    int32_t block = slot;
     if (slot >= front && !is_near) block = topk[query * chosen + (slot - front)];
-    const int64_t visible = num_blocks[query];
-    if (is_near) block = visible - (slots() - slot);
-    return block >= (is_near ? front : 0) && block < visible ? static_cast<int32_t>(block) : -1;
+    const int32_t visible = num_blocks[query], from_end = slots() - slot;
+    if (is_near) return visible >= front + from_end ? visible - from_end : -1;
+    return block >= 0 && block < visible ? block : -1;
   }
 
-  // The cache row of a token, or -1 if it is on no page of the cache. `position` is at least 0.
-  MOEKIT_ANYWHERE int32_t cache_row(int64_t sequence, int32_t position) const {
-    const int32_t entry = position / page_size;
-    if (entry >= max_pages) return -1;
-    const int32_t page = block_table[sequence * max_pages + entry];
-    return page >= 0 && page < pages ? page * page_size + position % page_size : -1;
+  // The cache row of a token, given the quotient and remainder of its position by page_size; or -1
+  // if it is on no page of the cache. `entry` is at least 0.
+  MOEKIT_ANYWHERE int32_t cache_row(int64_t sequence, int32_t entry, int32_t offset) const {
+    const int32_t page = entry < max_pages ? block_table[sequence * max_pages + entry] : -1;
+    return page >= 0 && page < pages ? page * page_size + offset : -1;
   }
 };
 

@@ -15,6 +15,7 @@ CUDA = {
         "hopper/attention.cuh",
         "hopper/layout.cuh",
         "hopper/loading.cuh",
+        "hopper/merging.cuh",
         "hopper/ptx.cuh",
         "selection.h",
     ],

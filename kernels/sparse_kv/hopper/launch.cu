@@ -28,13 +28,17 @@ PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
 bool describe_cache(CUtensorMap& map, const Problem& problem, const uint16_t* cache, int width,
                     int64_t stride) {
   const Selection& selection = problem.selection;
-  const cuuint64_t shape[] = {cuuint64_t(selection.kv_heads) * width,
-                              cuuint64_t(selection.pages) * selection.page_size};
+  const cuuint32_t atoms = width / kAtomColumns;
   const cuuint64_t row_bytes = stride * sizeof(uint16_t);
-  const cuuint32_t box[] = {kPanelColumns, cuuint32_t(problem.segment_rows)}, steps[] = {1, 1};
+  const cuuint64_t shape[] = {kAtomColumns, kAtomRows, cuuint64_t(selection.kv_heads) * atoms,
+                              cuuint64_t(selection.pages) * selection.page_size / kAtomRows};
+  const cuuint64_t strides[] = {row_bytes, kAtomRowBytes, kAtomRows * row_bytes};
+  const cuuint32_t box[] = {kAtomColumns, kAtomRows, atoms,
+                            cuuint32_t(problem.segment_rows / kAtomRows)};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   return map_encoder() &&
-         map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<uint16_t*>(cache), shape,
-                       &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+         map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<uint16_t*>(cache), shape,
+                       strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
@@ -43,10 +47,10 @@ struct Launch {
   cudaLaunchAttribute attribute{};
   cudaLaunchConfig_t config{};
 
-  Launch(unsigned blocks, unsigned cluster, cudaStream_t stream) {
+  Launch(unsigned clusters, unsigned cluster, cudaStream_t stream) {
     attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {cluster, 1, 1};
-    config = {dim3(blocks), dim3(kThreads), sizeof(Shared), stream, &attribute, 1};
+    attribute.val.clusterDim = {1, cluster, 1};
+    config = {dim3(clusters, cluster), dim3(kThreads), sizeof(Shared), stream, &attribute, 1};
   }
   Launch(const Launch&) = delete;
 };
@@ -60,7 +64,7 @@ extern "C" const char* moekit_resident_clusters(int cluster, int* count) {
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
     if (status != cudaSuccess) return explain(status);
   }
-  const Launch launch(cluster, cluster, nullptr);
+  const Launch launch(1, cluster, nullptr);
   return explain(cudaOccupancyMaxActiveClusters(count, attend<__half>, &launch.config));
 }
 
@@ -73,11 +77,21 @@ extern "C" const char* moekit_attend(const Problem* problem, int device, cudaStr
     return "the driver could not describe the cache to the copy engine";
   }
   const Selection& selection = problem->selection;
-  const unsigned units = selection.batch * selection.queries * selection.kv_heads *
-                         ((problem->group + kHeads - 1) / kHeads);
-  const Launch launch(units * problem->splits, problem->cluster, stream);
+  const int head_tiles = (problem->group + problem->block_heads - 1) / problem->block_heads;
+  const int owned_heads = (problem->block_heads + problem->cluster - 1) / problem->cluster;
+  const Job job = {*problem,
+                   Divisor(problem->clusters),
+                   Divisor(head_tiles),
+                   Divisor(selection.kv_heads),
+                   Divisor(selection.queries),
+                   Divisor(selection.block_len / problem->segment_rows),
+                   Divisor(selection.page_size),
+                   Divisor(owned_heads),
+                   owned_heads};
+  const unsigned units = selection.batch * selection.queries * selection.kv_heads * head_tiles;
+  const Launch launch(units * problem->clusters, problem->cluster, stream);
   const auto kernel = problem->is_bf16 ? attend<__nv_bfloat16> : attend<__half>;
-  return explain(cudaLaunchKernelEx(&launch.config, kernel, *problem, maps));
+  return explain(cudaLaunchKernelEx(&launch.config, kernel, job, maps));
 }
 
 }  // namespace moekit::sparse_kv

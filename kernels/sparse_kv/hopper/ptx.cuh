@@ -39,8 +39,14 @@ __device__ inline void init_barrier(uint64_t& barrier, int arrivals) {
                : "memory");
 }
 
-__device__ inline void arrive(uint64_t& barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(&barrier)) : "memory");
+// A predicate, because a branch between two wgmmas would serialise them.
+__device__ inline void arrive_if(bool condition, uint64_t& barrier) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %1, 0;\n"
+      "@wanted mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address(&barrier)),
+      "r"(uint32_t{condition})
+      : "memory");
 }
 
 __device__ inline void arrive_expecting(uint64_t& barrier, int bytes) {
@@ -58,6 +64,58 @@ __device__ inline void wait(uint64_t& barrier, int parity) {
       : "memory");
 }
 
+__device__ inline bool is_complete(uint64_t& barrier, int parity) {
+  uint32_t complete;
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+      "selp.u32 %0, 1, 0, done; }"
+      : "=r"(complete)
+      : "r"(address(&barrier)), "r"(parity)
+      : "memory");
+  return complete;
+}
+
+// Like wait(), for data that other blocks of the cluster sent.
+__device__ inline void wait_for_cluster(uint64_t& barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(address(&barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Publishes no writes, which would take a fence across the whole GPU.
+__device__ inline void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+__device__ inline uint32_t address_in(int rank, const void* shared) {
+  uint32_t theirs;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(address(shared)), "r"(rank));
+  return theirs;
+}
+
+__device__ inline void send(uint32_t to, float4 value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(barrier)
+      : "memory");
+}
+
+__device__ inline void send(uint32_t to, float2 value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
+          "r"(to), "f"(value.x), "f"(value.y), "r"(barrier)
+      : "memory");
+}
+
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -66,12 +124,12 @@ __device__ inline void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-__device__ inline void copy_box(uint32_t to, const CUtensorMap* map, int column, int row,
+__device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int atom, int band,
                                 uint64_t& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
-      "l"(map), "r"(column), "r"(row), "r"(address(&barrier))
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {0, 0, %2, %3}], [%4];" ::"r"(to),
+      "l"(&map), "r"(atom), "r"(band), "r"(address(&barrier))
       : "memory");
 }
 
@@ -122,11 +180,10 @@ __device__ float2 unpack(uint32_t pair) {
   }
 }
 
-// Describes a wgmma operand made of 64 x 64 panels with the 128-byte swizzle: 1024 bytes from one
-// group of eight rows to the next, 8192 from one panel to the next.
-__device__ inline uint64_t operand(uint32_t start) {
-  constexpr uint64_t kLayout = 1ull << 62 | uint64_t{1024 >> 4} << 32 | uint64_t{8192 >> 4} << 16;
-  return kLayout | (start & 0x3ffff) >> 4;
+// Describes a wgmma operand made of swizzled atoms: 1024 bytes from one to the next along a row, and
+// `band_bytes` from eight rows to the next eight.
+__device__ inline uint64_t operand(uint32_t start, uint64_t band_bytes) {
+  return 1ull << 62 | band_bytes >> 4 << 32 | uint64_t{1024 >> 4} << 16 | (start & 0x3ffff) >> 4;
 }
 
 // Describes a 64 x 16 operand stored as two unswizzled runs of 64 rows by 8 columns.
