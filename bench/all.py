@@ -113,7 +113,7 @@ def main(argv: list[str]) -> int:
             statuses.append(status := _execute(run.benchmark, arguments, output))
             verdict = _VERDICTS.get(status, f"FAILED with status {status}")
             rows.append([title, verdict, display.duration(time.perf_counter() - start)])
-    print("\n" + display.table(["benchmark", "outcome", "time"], rows, left=2))
+    print("\n" + display.table(["benchmark", "outcome", "time" if statuses else ""], rows, left=2))
     if _LIST.value:
         return 0
     if not statuses:

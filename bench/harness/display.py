@@ -46,7 +46,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1
 def duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.1f} us"
-    return f"{seconds * 1e3:.2f} ms" if seconds < 10 else f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.3f} s"
 
 
 def size(nbytes: float) -> str:

@@ -66,7 +66,7 @@ def test_the_roofline_uses_the_measured_ceilings():
 def test_error_panels_put_formats_side_by_side():
     int4 = result(50, case={"quant_mode": "int4", "tokens": 1}, error=0.2)
     decode, prefill = panels.error_against_speed([*SWEEP, int4])
-    assert (decode.title, prefill.title) == ("tokens=1", "tokens=512")
+    assert (decode.title, prefill.title) == ("tokens=1", "tokens=512, int8")
     assert [(p.tag, p.y) for p in decode.series["moekit"]] == [("int4", 0.2), ("int8", 0.02)]
 
 

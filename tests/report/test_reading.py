@@ -110,6 +110,11 @@ def test_labels_name_only_the_settings_that_tell_rivals_apart():
     assert list(labels(results).values()) == ["moekit avx2", "moekit amx", "ggml"]
 
 
+def test_a_graph_replay_and_a_plain_call_are_never_one_line():
+    results = [result(tokens=n, settings={"cuda_graph": n == 1}) for n in (1, 64)]
+    assert list(labels(results).values()) == ["moekit cuda_graph", "moekit"]
+
+
 def test_the_share_of_the_limit_uses_whichever_ceiling_binds():
     assert result(100.0, tokens=1).share_of_limit == pytest.approx(0.5)
     assert result(1000.0, tokens=200).share_of_limit == pytest.approx(0.8)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from moekit.tools.report.result import Result, describe, group, labels, varying
+from moekit.tools.report.result import Result, by_mode, describe, group, labels, varying
 
 # The first of these that a benchmark varies goes along the time plot's axis.
 _SIZE_KEYS = ("tokens", "size_kib", "batch", "num_experts", "threads")
@@ -40,17 +40,17 @@ def time_against_size(results: Sequence[Result]) -> list[Panel]:
     def point(key: str, result: Result) -> Point:
         return Point(_size(result, key), result.seconds or 0)
 
-    for kind in _kinds(timed):
+    for kind in by_mode(timed):
         key = _size_key(kind)
         facets = _facets(kind, {key})
-        if not _has_line(facets, key):  # Bars, which have room for all formats side by side.
+        # With one size there are bars, which have room for all formats side by side.
+        if not _has_line(facets, key) and len(set(map(_format, kind))) > 1:
             facets = _facets(kind, {key, *_FORMAT_KEYS})
-            for members in facets.values():
-                if len(set(map(_format, members))) > 1:
-                    names |= {r: _with_format(names[r], r) for r in members}
+            names |= {result: _with_format(names[result], result) for result in kind}
         for title, members in facets.items():
             panels.append(Panel(title, _series(members, names, functools.partial(point, key)), key))
-    return panels
+    # A lone bar compares nothing.
+    return [panel for panel in panels if sum(map(len, panel.series.values())) > 1] or panels
 
 
 def error_against_speed(results: Sequence[Result]) -> list[Panel]:
@@ -63,18 +63,22 @@ def error_against_speed(results: Sequence[Result]) -> list[Panel]:
         tag = tag or _format(result)
         return Point(result.seconds or 0, result.error or result.kl or 0, str(tag))
 
-    for kind in _kinds(judged):
+    for kind in by_mode(judged):
         key = _size_key(kind)
         for title, members in _facets(kind, {key, *_FORMAT_KEYS}).items():
             sizes = [_size(result, key) for result in members]
             for size in dict.fromkeys((min(sizes), max(sizes))):
                 chosen = [result for result in members if _size(result, key) == size]
-                parts = [title, f"{key}={size:.12g}" if key else ""]
                 series = {
                     # A peer with one format of its own runs beside each of ours. Keep its best.
                     name: list({found.tag: found for found in reversed(points)}.values())[::-1]
                     for name, points in _series(chosen, names, point).items()
                 }
+                parts = [title, f"{key}={size:.12g}" if key else ""]
+                tags = {found.tag for points in series.values() for found in points}
+                if len(tags) == 1:  # The title says it once.
+                    parts += tags
+                    series = {n: [Point(p.x, p.y) for p in points] for n, points in series.items()}
                 measure = "relative error" if chosen[0].error else "KL from float32"
                 panels.append(Panel(", ".join(filter(None, parts)), series, y_label=measure))
     return panels
@@ -112,11 +116,6 @@ def short_case(case: Mapping[str, Any], keys: Collection[str]) -> str:
     )
 
 
-def _kinds(results: Sequence[Result]) -> list[list[Result]]:
-    """A benchmark's modes describe their cases with different keys."""
-    return list(group(results, lambda result: frozenset(result.case)).values())
-
-
 def _size(result: Result, key: str) -> float:
     value = result.case.get(key)
     return float(value) if isinstance(value, int | float) and 0 < value < 2**63 else 0.0
@@ -146,7 +145,8 @@ def _with_format(name: str, result: Result) -> str:
 
 def _facets(results: Sequence[Result], free: Collection[str]) -> dict[str, list[Result]]:
     """Groups the results whose cases are equal but for the `free` keys, under short titles."""
-    shown = {*varying(result.case for result in results), "shape", *_FORMAT_KEYS} - {*free}
+    words = [key for key, value in results[0].case.items() if isinstance(value, str)]
+    shown = {*varying(result.case for result in results), *words, *_SHAPE_KEYS} - {*free}
     facets = group(results, lambda r: describe({k: v for k, v in r.case.items() if k not in free}))
     titled = {short_case(members[0].case, shown): members for members in facets.values()}
     return titled if len(titled) == len(facets) else facets

@@ -29,10 +29,11 @@ _PANELS_PER_FIGURE = 9
 _PANEL_INCHES = (4.6, 3.5)
 _DPI = 110
 # Ours are blue. With the markers, the rest can be told apart by a colour-blind reader too.
-_OUR_COLOURS = ("#0050c8", "#3fa7f0", "#00204d", "#7a6ff0")
+_OUR_COLOURS = ("#0050c8", "#3fa7f0", "#00204d", "#7a6ff0", "#00b5c2", "#5a1f9e")
 _PEER_COLOURS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#666666", "#8c510a", "#a6a600")
 _MARKERS = "os^DvP*X<>"
 _ROOF_COLOUR = "#444444"
+_MIN_BAR_ROWS = 4
 _MAX_LABEL = 48
 # Text from records is never a formula.
 _SETTINGS: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9}
@@ -83,7 +84,7 @@ def _figure(
         figure.suptitle(_wrap(title, int(11 * width)), fontweight="bold")
         for index, panel in enumerate(shown, 1):
             axes = figure.add_subplot(rows, columns, index)
-            axes.set_title(_wrap(panel.title, 58), fontsize=9)
+            axes.set_title(_wrap(panel.title, 44), fontsize=9)
             axes.spines[["top", "right"]].set_visible(False)
             axes.set_axisbelow(True)
             paint(axes, panel, styles)
@@ -120,8 +121,8 @@ def _paint_bars(axes: Axes, panel: Panel, styles: Styles) -> None:
     bars = axes.barh(range(len(times)), list(times.values()), height=0.6, color=colours)
     seconds = ticker.EngFormatter("s")
     axes.bar_label(bars, [seconds(float(f"{time:.3g}")) for time in times.values()], padding=3)
-    axes.set_yticks(range(len(times)), [_wrap(_clip(name), 18) for name in times])
-    axes.invert_yaxis()
+    axes.set_yticks(range(len(times)), [_wrap(_clip(name), 22) for name in times])
+    axes.set_ylim(max(len(times), _MIN_BAR_ROWS) - 0.5, -0.5)
     axes.margins(x=0.25)
     axes.xaxis.set_major_formatter(seconds)
     axes.locator_params(axis="x", nbins=4)

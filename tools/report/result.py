@@ -181,17 +181,28 @@ def varying(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if any(m.get(key) != mappings[0].get(key) for m in mappings)]
 
 
+def by_mode(results: Iterable[Result]) -> list[list[Result]]:
+    """A benchmark's modes describe their cases with different keys."""
+    return list(group(results, lambda result: frozenset(result.case)).values())
+
+
 def labels(results: Iterable[Result]) -> dict[Result, str]:
     """Names each result by its implementation, and by the settings in which that one's differ."""
     names = {}
-    for implementation, own in group(results, lambda result: result.implementation).items():
-        rivals = group((r for r in own if r.status != "skipped"), lambda r: describe(r.case))
-        keys = {key for same in rivals.values() for key in varying(r.settings for r in same)}
-        for result in own:
-            shown = [
-                value if isinstance(value, str) else f"{key}={value}"
-                for key, value in result.settings.items()
-                if key in keys
-            ]
-            names[result] = " ".join([implementation, *shown])
+    for mode in by_mode(results):
+        for implementation, own in group(mode, lambda result: result.implementation).items():
+            settings = [result.settings for result in own if result.status != "skipped"]
+            keys = varying(settings)
+            switches = [key for key in keys if any(other.get(key) is True for other in settings)]
+            for result in own:
+                words = [
+                    key
+                    if key in switches
+                    else value
+                    if isinstance(value, str)
+                    else f"{key}={value}"
+                    for key, value in result.settings.items()
+                    if key in keys and (value or key not in switches)
+                ]
+                names[result] = " ".join([implementation, *words])
     return names

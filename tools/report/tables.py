@@ -80,7 +80,7 @@ def results_table(results: Sequence[Result]) -> Table:
             detail = describe({**result.case, **result.settings})
             rows.append(Row(cells, " ".join([*style, result.status]), detail))
     shared = {key: value for key, value in results[0].case.items() if key not in keys}
-    return Table(["case", "implementation", *columns], rows, 2, describe(shared))
+    return Table(["case", "implementation", *columns], rows, 2, short_case(shared, shared))
 
 
 def changes_table(changes: Sequence[Change]) -> Table:
