@@ -52,10 +52,10 @@ void fill(const Strip& strip, const std::function<int()>& next_byte) {
 }
 
 // By stream if k_block is 0, else by gemm.
-Values multiply(const Path& path, const Strip& strip, const Values& x, int tokens, int k_block) {
+Values multiply(const Path& path, const Strip& strip, const Values& x, int tokens, int k_block,
+                bool in_order = false) {
   const FormatKernels& kernels = path.of(strip.format);
-  const int blocks =
-      strip.depth * kernels.value_bytes / kBlockBytes + trailer_blocks(strip.format, strip.depth);
+  const int blocks = kernels.token_blocks(strip.depth);
   const Guarded rows(Values(x.begin(), x.begin() + tokens * strip.columns), kFloat);
   const Guarded work(strip.depth * sizeof(float)),
       panel(blocks * panel_stride(tokens) + kPanelSlack);
@@ -72,6 +72,8 @@ Values multiply(const Path& path, const Strip& strip, const Values& x, int token
   product.panel = panel.data();
   product.tokens = tokens;
   product.out = out.data<float>();
+  product.next = {strip.bytes.data(), strip_bytes(strip.format, strip.depth)};
+  product.prefetch_in_order = in_order;
   product.k_block = k_block;
   product.expanded = expanded.data();
   if (k_block && path.kernels.begin_gemm) path.kernels.begin_gemm();
@@ -108,6 +110,7 @@ void check_products(const Path& path, const Strip& strip, const Values& x,
     };
     for (const int k_block : k_blocks) {
       const Values products = multiply(path, strip, x, tokens, k_block);
+      CHECK(tokens > 17 || same_bits(products, multiply(path, strip, x, tokens, k_block, true)));
       const std::string wrong = inaccuracy(products, head(exact), kStripRows, tolerance);
       CHECK(wrong.empty() && (is_float || same_bits(products, head(scalar))), strip.columns,
             " columns, ", tokens, " tokens, k_block ", k_block, ": ", wrong);
@@ -126,9 +129,46 @@ TEST_EACH_PATH_AND_FORMAT(products_at_every_tile_edge) {
   // Every size of register tile, then both sides of one, two and three matrix tiles.
   check(128, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 15, 16, 17, 31, 32, 33, 48, 49},
         {0, 64, 128});
-  // Every length of rotation, and a last block of columns that is short, whole or alone.
-  for (const int columns : {32, 64, 96, 192, 320, 960, 1056})
+  // One rotation window or two, of one pass or more; and a last block that is short, whole or
+  // alone.
+  for (const int columns : {32, 64, 96, 192, 320, 512, 1088})
     check(columns, {1, 17}, {0, 128, 2048});
+  check(4160, {2}, {0, 2048});
+}
+
+// Rotation turns a spike into values of one size, half of whose pairs are as large as can be.
+TEST_EACH_PATH_AND_FORMAT(tokens_with_one_spike) {
+  Random random(4);
+  for (const int columns : {64, 192, 1088}) {
+    const Strip strip{format, columns};
+    fill(strip, [&] { return random.below(256); });
+    const std::vector<int> spikes = {0, 1, 2, 63, columns / 2, columns - 1};
+    Values x = random.values(spikes.size() * columns);
+    for (size_t token = 0; token < spikes.size(); ++token) x[token * columns + spikes[token]] = 1e4;
+    check_products(path, strip, rounded(x, Dtype::kBfloat16), {int(spikes.size())}, {0, 128});
+  }
+}
+
+// On both sides of the number of large pairs that a token may list.
+TEST_EACH_PATH(int8_tokens_with_large_pairs) {
+  Random random(5);
+  for (const int columns : {64, 448, 1088}) {
+    // Unpacking a row gives the token that rotates into that row's bytes.
+    const Strip rotated{Format::kInt8, columns}, strip{Format::kInt8, columns};
+    fill(rotated, [&] { return kInt8Zero + random.below(9); });
+    fill(strip, [&] { return random.among({0xff, 0xff, 0xff, 0x01}); });
+    uint8_t* lines = rotated.bytes.data() + lines_offset(Format::kInt8, columns);
+    const int most = most_spills(columns), counts[] = {1, most - 1, most, most + 1, columns / 2};
+    Values x;
+    for (int row = 0; row < int(std::size(counts)); ++row) {
+      for (int i = 0; i < counts[row]; ++i) {
+        const int pair = columns / 2 - 1 - i * (columns / 2 / counts[row]);
+        std::memset(lines + pair / 2 * kLineBytes + row * 4 + pair % 2 * 2, i % 3 ? 0xff : 0x01, 2);
+      }
+      for (const double value : rotated.row(row)) x.push_back(value);
+    }
+    check_products(path, strip, x, {1, int(std::size(counts))}, {0, 128});
+  }
 }
 
 // A token that points along a row of extreme weights makes every partial sum as large as can be.
