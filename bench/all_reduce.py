@@ -47,7 +47,7 @@ _LINK = flags.DEFINE_float(
 _LATENCY = flags.DEFINE_float("message_us", 30, "The cost model's time for each message.")
 _CODEC = flags.DEFINE_float("codec_gbs", 5, "The cost model's compression rate, in GB/s of bf16.")
 _OUTPUT = options.define_output()
-_SCHEDULE = options.define_schedule("warm_up", "iterations", Schedule(seconds=0.3, rounds=3))
+_SCHEDULE = options.define_schedule("warm_up", "iterations", Schedule(seconds=0.5))
 
 for _flag in (_LINK, _LATENCY, _CODEC):
     flags.register_validator(

@@ -29,6 +29,8 @@ def run(
 
     def join(local_rank: int, local_ranks: int, **rendezvous: Any) -> None:
         device = _device(device_type, backend, local_rank, local_ranks)
+        if backend == "nccl":
+            rendezvous["device_id"] = device.device
         dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout), **rendezvous)
         work(device)
         dist.destroy_process_group()

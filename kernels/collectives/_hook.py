@@ -1,9 +1,7 @@
 """Gradient compression for DistributedDataParallel."""
 
 import functools
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -12,7 +10,7 @@ from torch.futures import Future
 
 from moekit.kernels.collectives._compressed import all_reduce
 from moekit.kernels.collectives._formats import find_format
-from moekit.kernels.collectives._link import HOOK_TAG, Link
+from moekit.kernels.collectives._link import HOOK_TAG, Link, background
 
 
 class _State:
@@ -51,12 +49,6 @@ class _State:
 
 
 @functools.cache
-def _worker(pid: int) -> ThreadPoolExecutor:
-    """One thread, so that buckets keep their order. A forked child needs its own."""
-    return ThreadPoolExecutor(1, thread_name_prefix="moekit-hook")
-
-
-@functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
@@ -72,7 +64,7 @@ def _hook(state: _State, bucket: dist.GradBucket) -> Future[Tensor]:
             averaged.set_result(state.prepare(bucket)())
         return averaged
 
-    task = _worker(os.getpid()).submit(state.prepare(bucket))
+    task = background("hook").submit(state.prepare(bucket))
     finished: Future[None] = Future()
     task.add_done_callback(lambda _: finished.set_result(None))
     # DDP sees an exception that a callback raises, but would take one that was set for a result.

@@ -3,8 +3,11 @@
 import datetime
 import functools
 import math
+import os
 import time
+import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,6 +17,10 @@ from torch import Tensor
 # Far from the small tags that a program's own sends use. Each stands for two; see `exchange`.
 CALL_TAG = 0x6D6F6500
 HOOK_TAG = CALL_TAG + 2
+
+# gloo copies a message into the socket on the thread that sends it. From this size on, another
+# thread does that, and the caller goes on computing.
+_HAND_OFF_BYTES = 1 << 17
 
 # Renamed in torch 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -28,13 +35,24 @@ def _backends(config: str) -> dict[str, str]:
     return dict(entry.split(":") for entry in config.split(","))
 
 
+def background(job: str) -> ThreadPoolExecutor:
+    """One thread for each kind of job, so that jobs keep their order."""
+    return _executor(job, os.getpid())
+
+
+@functools.cache
+def _executor(job: str, process: int) -> ThreadPoolExecutor:
+    """By process, since a forked child lacks its parent's threads."""
+    return ThreadPoolExecutor(1, thread_name_prefix=f"moekit-{job}")
+
+
 def check_timeout(timeout: float | None) -> None:
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout!r}")
 
 
 class Link:
-    """CPU tensors go over gloo's sends, which start on the calling thread and copy nothing.
+    """CPU tensors go over gloo's sends, which need no staging copy.
 
     Everything else goes through the back end's all-to-all and all-gather.
     """
@@ -52,6 +70,8 @@ class Link:
         self.size: int = self.group.size()
         self._backends = _backends(dist.get_backend_config(self.group))
         self._tag = tag
+        # Weak, or a finished exchange's tensors would live as long as this link.
+        self._handed_off: Callable[[], Future[Any] | None] = lambda: None
         self.identity = self.group.group_name, tag
         # torch counts in milliseconds, and takes 0 for no limit.
         self._timeout = None if timeout is None else datetime.timedelta(seconds=max(timeout, 1e-3))
@@ -113,6 +133,31 @@ class Link:
         A call's `opening` messages have a tag of their own. If a rank abandons a call and makes
         the next, the others time out, and do not take its header for data.
         """
+        post = functools.partial(self._post, sends, receives, self._tag + opening)
+        is_large = sum(tensor.nbytes for tensor in sends) >= _HAND_OFF_BYTES * self.size
+        # Messages are matched in order, so a small one must not overtake one that was handed off.
+        earlier = self._handed_off()
+        if is_large or (earlier is not None and not earlier.done()):
+            posted = background("send").submit(post)
+            self._handed_off = weakref.ref(posted)
+        else:
+            posted = Future()
+            posted.set_result(post())
+        if own:
+            receives[self.rank].copy_(sends[self.rank])
+
+        def wait() -> None:
+            for peer, work in posted.result():
+                try:
+                    work.wait(self._timeout) if self._timeout else work.wait()
+                except RuntimeError as error:
+                    raise self._lost(f"rank {peer}", error) from error
+
+        return wait
+
+    def _post(
+        self, sends: Sequence[Tensor], receives: Sequence[Tensor], tag: int
+    ) -> list[tuple[int, Any]]:
         # Each rank starts with its neighbour, so that no one rank is everybody's first. Sends come
         # first: gloo's I/O thread spins if data arrives while this one is writing.
         steps = range(1, self.size)
@@ -122,20 +167,10 @@ class Link:
         for post, tensors, peer in posts:
             if tensors[peer].numel():
                 try:
-                    pending.append((peer, post([tensors[peer]], peer, self._tag + opening)))
+                    pending.append((peer, post([tensors[peer]], peer, tag)))
                 except RuntimeError as error:
                     raise self._lost(f"rank {peer}", error) from error
-        if own:
-            receives[self.rank].copy_(sends[self.rank])
-
-        def wait() -> None:
-            for peer, work in pending:
-                try:
-                    work.wait(self._timeout) if self._timeout else work.wait()
-                except RuntimeError as error:
-                    raise self._lost(f"rank {peer}", error) from error
-
-        return wait
+        return pending
 
     def _collective_all_to_all(
         self, send: Tensor, receive: Tensor, send_rows: list[int], receive_rows: list[int]

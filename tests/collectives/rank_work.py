@@ -23,6 +23,8 @@ def settings(*, chunked=False, collectives=False):
         if chunked:
             small = {kind: sizes._replace(message=384) for kind, sizes in _plan._SIZES.items()}
             stack.enter_context(mock.patch.dict(_plan._SIZES, small))
+            # Between the sizes of the messages, so that both threads send some.
+            stack.enter_context(mock.patch.object(_link, "_HAND_OFF_BYTES", 500))
         if collectives:
             stack.enter_context(mock.patch.object(_link.Link, "is_direct", lambda *_: False))
         yield
