@@ -102,6 +102,8 @@ struct FormatKernels {
   int gemm_min_tokens;
   // About this many tokens take as long to multiply as their strip takes to arrive from memory.
   int tokens_per_read;
+  // Whether gemm is fastest with no blocking of the columns.
+  bool takes_whole_rows;
 
   // The size of a prepared token, with its trailer.
   int (*token_blocks)(int depth);
@@ -109,7 +111,7 @@ struct FormatKernels {
   void (*prepare)(Row row, int columns, float* work, uint8_t* token, ptrdiff_t stride);
   // Decodes weights in registers: for few tokens.
   void (*stream)(const Product&);
-  // Decodes a block of weights once, and keeps it in the L1 cache: for many tokens.
+  // Decodes a block of weights once, and keeps it in the cache: for many tokens.
   void (*gemm)(const Product&);
   // Packs kStripRows rows. Returns the first that is not finite, or -1. Null for group4.
   int (*pack)(const Row* rows, int columns, void* work, uint8_t* strip);

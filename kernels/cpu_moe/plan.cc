@@ -83,10 +83,10 @@ std::vector<Task> cut_down(Plan& plan, const Layer& layer, const Tiling& tiling,
   const bool is_prefill = plan.rows.size() >= plan.units.size() * tiling.prefill_min_tokens;
   const int fixed = (is_prefill ? tiling.n_block_down_prefill : tiling.n_block_down) / kStripRows;
   // Every task reads every unit's intermediate, which the faster the kernel, the more strips it
-  // takes to pay for. But its sums should stay in the L2 cache.
+  // takes to pay for. But its sums should stay in the L2 cache, and few tasks end unevenly.
   const int64_t fitting = caches().l2 / 2 / (int64_t{tokens} * kLineBytes);
-  const int64_t widest =
-      std::clamp<int64_t>(layer.kernels().tokens_per_read / 2, 1, std::max<int64_t>(fitting, 4));
+  const int64_t widest = std::clamp<int64_t>(layer.kernels().tokens_per_read / 2, 1,
+                                             std::clamp<int64_t>(fitting, 4, 8));
   int64_t even_tasks = round_up(divide_up(slice.end - slice.begin, widest), threads);
   std::vector<Task> tasks;
   for (int begin = slice.begin, size; begin < slice.end; begin += size) {
@@ -110,7 +110,10 @@ Tiling resolve(Tiling tiling, const Layer& layer) {
   if (tiling.m_block <= 0) {
     tiling.m_block = std::clamp<int64_t>(caches().l2 / 2 / (depth * value_bytes), 64, 256);
   }
-  if (tiling.k_block <= 0) tiling.k_block = caches().l1 / 2 / (kStripRows * value_bytes);
+  if (tiling.k_block <= 0) {
+    const int fitting = caches().l1 / 2 / (kStripRows * value_bytes);
+    tiling.k_block = layer.kernels().takes_whole_rows ? depth : fitting;
+  }
   tiling.k_block = depth_of(std::clamp(tiling.k_block, 1, kMaxDepth));
   if (tiling.prefill_min_tokens <= 0) tiling.prefill_min_tokens = layer.kernels().gemm_min_tokens;
   return tiling;

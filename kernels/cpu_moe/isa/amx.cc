@@ -35,32 +35,57 @@ struct Bf16TileSums : FloatSums {
   static constexpr int kValueBytes = 2;
 };
 
-template <typename SumsOfFormat>
+template <int kBytes>
+MOEKIT_INLINE void prefetch_to_l1(const uint8_t* data) {
+  MOEKIT_UNROLL
+  for (int i = 0; i < kBytes; i += kLineBytes) {
+    prefetch<kToL1>(reinterpret_cast<uintptr_t>(data) + i);
+    prefetch<kToL1>(reinterpret_cast<uintptr_t>(data) + i + kCacheLine);
+  }
+}
+
+template <typename Sums, typename Source>
 struct MatrixTiles {
-  using Sums = SumsOfFormat;
-  static constexpr int kHalfLine = kLineBytes / 2;
+  static constexpr int kTileBytes = kTokenStep * kBlockBytes;
+  static constexpr int kLinesBytes = kBlockWords * kLineBytes;
+  // Operands are decoded or prefetched this many blocks early: a tile cannot load from a store
+  // that is still in flight.
+  static constexpr int kLead = 2;
 
-  static int steps_per_block(int tokens) { return divide_up(tokens, kTokenStep); }
-
-  static void run(const Product& p, PlainLines source, WordRange range, Prefetcher& prefetcher) {
-    order_memory();
-    int token = 0;
-    for (; p.tokens - token > kTokenStep; token += 2 * kTokenStep) {
-      run_tokens<true>(p, source.lines, range, token, prefetcher);
+  static void gemm(const Product& p) {
+    const int blocks = p.depth * Sums::kValueBytes / kBlockBytes;
+    const int most = p.k_block * Sums::kValueBytes / kBlockBytes;
+    Prefetcher prefetcher(p, blocks * divide_up(p.tokens, kTokenStep));
+    Source source(p);
+    for (int begin = 0; begin < blocks; begin += most, source.skip(most * kBlockWords, 0)) {
+      const int count = smaller(most, blocks - begin);
+      for (int token = 0; token < p.tokens; token += 2 * kTokenStep) {
+        const bool has_both = p.tokens - token > kTokenStep;
+        (has_both ? pass<2> : pass<1>)(p, source, begin, count, token, prefetcher);
+      }
     }
-    if (token < p.tokens) run_tokens<false>(p, source.lines, range, token, prefetcher);
-    order_memory();
+    Sums::finish(p);
   }
 
-  template <bool kBothTiles>
-  static void run_tokens(const Product& p, const uint8_t* lines, WordRange range, int token,
-                         Prefetcher& shared_prefetcher) {
+  // The first pass over the lines decodes them, in the shadow of its products.
+  template <int kTokenTiles>
+  static void pass(const Product& p, Source source, int begin, int blocks, int token,
+                   Prefetcher& shared_prefetcher) {
     Prefetcher prefetcher = shared_prefetcher;
     const ptrdiff_t stride = panel_stride(p.tokens);
-    const uint8_t* tokens = p.panel + range.begin / kBlockWords * stride + token * kBlockBytes;
+    const uint8_t* tokens = p.panel + begin * stride + token * kBlockBytes;
+    const uint8_t* lines = Source::kDecodes ? p.expanded : source.lines;
     float* first = p.out + token * kStripRows;
     float* second = first + kTokenStep * kStripRows;
-    if (range.begin == 0) {
+    auto decode = [&]([[maybe_unused]] int block) {
+      if constexpr (Source::kDecodes) {
+        if (token == 0 && block < blocks) expand_block(source, p.expanded + block * kLinesBytes);
+      }
+      order_memory();
+    };
+    for (int block = 0; block < kLead; ++block) decode(block);
+
+    if (begin == 0) {
       _tile_zero(0);
       _tile_zero(1);
       _tile_zero(2);
@@ -68,34 +93,41 @@ struct MatrixTiles {
     } else {
       _tile_loadd(0, first, kLineBytes);
       _tile_loadd(1, first + kLanes, kLineBytes);
-      if constexpr (kBothTiles) {
+      if constexpr (kTokenTiles == 2) {
         _tile_loadd(2, second, kLineBytes);
         _tile_loadd(3, second + kLanes, kLineBytes);
       }
     }
-    for (int word = range.begin; word < range.end; word += kBlockWords) {
-      // The streaming load keeps tokens from pushing the lines out of the L1 cache.
-      _tile_stream_loadd(4, tokens, kBlockBytes);
+    // Near the end, the tokens to prefetch are the next pass's.
+    const ptrdiff_t to_next_pass =
+        (token + 2 * kTokenStep < p.tokens ? 2 * kTileBytes : -token * kBlockBytes) -
+        blocks * stride;
+    for (int block = 0; block < blocks; ++block, tokens += stride, lines += kLinesBytes) {
+      decode(block + kLead);
+      const uint8_t* later = tokens + kLead * stride + (block + kLead < blocks ? 0 : to_next_pass);
+      _tile_loadd(4, tokens, kBlockBytes);
       _tile_loadd(6, lines, kLineBytes);
       MOEKIT_TILE_DOT(0, 4, 6)
-      _tile_loadd(7, lines + kHalfLine, kLineBytes);
+      _tile_loadd(7, lines + kLineBytes / 2, kLineBytes);
       MOEKIT_TILE_DOT(1, 4, 7)
+      prefetch_to_l1<kTileBytes>(later);
       prefetcher.step();
-      if constexpr (kBothTiles) {
-        _tile_stream_loadd(5, tokens + kTokenStep * kBlockBytes, kBlockBytes);
+      if constexpr (kTokenTiles == 2) {
+        _tile_loadd(5, tokens + kTileBytes, kBlockBytes);
         MOEKIT_TILE_DOT(2, 5, 6)
         MOEKIT_TILE_DOT(3, 5, 7)
+        prefetch_to_l1<kTileBytes>(later + kTileBytes);
         prefetcher.step();
       }
-      tokens += stride;
-      lines += kBlockWords * kLineBytes;
+      if (!Source::kDecodes || token > 0) prefetch_to_l1<kLinesBytes>(lines + kLead * kLinesBytes);
     }
     _tile_stored(0, first, kLineBytes);
     _tile_stored(1, first + kLanes, kLineBytes);
-    if constexpr (kBothTiles) {
+    if constexpr (kTokenTiles == 2) {
       _tile_stored(2, second, kLineBytes);
       _tile_stored(3, second + kLanes, kLineBytes);
     }
+    order_memory();
     shared_prefetcher = prefetcher;
   }
 
@@ -123,10 +155,12 @@ struct MatrixTiles {
 
 template <typename Sums, typename Source>
 void install_tiles(FormatKernels& kernels) {
-  kernels.gemm = gemm<MatrixTiles<Sums>, Source>;
-  kernels.peak = MatrixTiles<Sums>::peak;
-  kernels.gemm_min_tokens = 5;
-  kernels.tokens_per_read = 64;
+  kernels.gemm = MatrixTiles<Sums, Source>::gemm;
+  kernels.peak = MatrixTiles<Sums, Source>::peak;
+  // Up to one full AVX-512 tile of bytes keeps pace with memory; bf16 takes four times as long.
+  kernels.gemm_min_tokens = Sums::kValueBytes == 1 ? 9 : 3;
+  kernels.tokens_per_read = 32;
+  kernels.takes_whole_rows = true;
 }
 
 void configure_tiles() { _tile_loadconfig(&kEightFullTiles); }

@@ -15,9 +15,10 @@ inline void clear_output(const Product& p) {
 // One token, with a whole line in registers, reads the strip exactly once.
 template <typename Sums, typename Lines>
 void follow(const Product& p, const Lines& source, int words) {
-  constexpr int kStrideBytes = kStrideWords * kLineBytes / (Lines::kDecodes ? 2 : 1);
-  const size_t head = source.lines - p.strip, steps = words / kStrideWords;
-  Follower<kStrideBytes / kCacheLine + 1> follower(p, steps, head, head + steps * kStrideBytes);
+  constexpr int kRoundWords = 2 * kSubsteps;
+  constexpr int kRoundBytes = kRoundWords * kLineBytes / (Lines::kDecodes ? 2 : 1);
+  const size_t head = source.lines - p.strip, rounds = words / kRoundWords;
+  Follower<kRoundBytes / kCacheLine + 1> follower(p, rounds, head, head + rounds * kRoundBytes);
   tile<Sums, 1, kLineVectors>(p, source, {0, words}, 0, 0, follower);
 }
 
@@ -36,11 +37,10 @@ void stream(const Product& p) {
   Tiles::Sums::finish(p);
 }
 
+// Decodes one block of words into plain lines, and moves `source` past it.
 template <typename Source>
-void expand(Source source, int words, uint8_t* lines, Prefetcher& shared_prefetcher) {
-  Prefetcher prefetcher = shared_prefetcher;
-  for (int word = 0; word < words; word += 2, lines += 2 * kLineBytes, source.skip(2, 0)) {
-    if (word % kStrideWords == 0) prefetcher.step();
+MOEKIT_INLINE void expand_block(Source& source, uint8_t* lines) {
+  for (int word = 0; word < kBlockWords; word += 2, lines += 2 * kLineBytes, source.skip(2, 0)) {
     MOEKIT_UNROLL
     for (int offset = 0; offset < kLineBytes; offset += kVectorBytes) {
       U8 first, second;
@@ -49,24 +49,25 @@ void expand(Source source, int words, uint8_t* lines, Prefetcher& shared_prefetc
       store(lines + kLineBytes + offset, second);
     }
   }
-  shared_prefetcher = prefetcher;
 }
 
 template <typename Tiles, typename Source>
 void gemm(const Product& p) {
   const int words = p.depth * Tiles::Sums::kValueBytes / 4;
   const int block_words = p.k_block * Tiles::Sums::kValueBytes / 4;
-  const int steps =
-      Tiles::steps_per_block(p.tokens) + Source::kDecodes * kBlockWords / kStrideWords;
-  Prefetcher prefetcher(p, int64_t{words / kBlockWords} * steps);
+  Prefetcher prefetcher(p, int64_t{words / kBlockWords} * Tiles::steps_per_block(p.tokens));
   clear_output(p);
   Source source(p);
-  for (int begin = 0, count; begin < words; begin += count, source.skip(count, 0)) {
+  for (int begin = 0, count; begin < words; begin += count) {
     count = smaller(block_words, words - begin);
-    PlainLines lines{source.lines};
+    PlainLines lines{Source::kDecodes ? p.expanded : source.lines};
     if constexpr (Source::kDecodes) {
-      expand(source, count, p.expanded, prefetcher);
-      lines.lines = p.expanded;
+      uint8_t* target = p.expanded;
+      for (int word = 0; word < count; word += kBlockWords, target += kBlockWords * kLineBytes) {
+        expand_block(source, target);
+      }
+    } else {
+      source.skip(count, 0);
     }
     Tiles::run(p, lines, {begin, begin + count}, prefetcher);
   }
@@ -102,6 +103,7 @@ void install_products(FormatKernels& kernels) {
   kernels.value_bytes = Sums::kValueBytes;
   kernels.gemm_min_tokens = (Source::kDecodes ? 2 : 1) * kStreamTokens + 1;
   kernels.tokens_per_read = kGemmTokens;
+  kernels.takes_whole_rows = false;
   kernels.gemm = gemm<VectorTiles<Sums, kGemmTokens>, Source>;
   if constexpr (Source::kDecodes) {
     kernels.stream = stream<VectorTiles<Sums, kStreamTokens>, Source>;

@@ -1,5 +1,6 @@
 // Prefetchers spread their requests evenly over the work on a strip, so that memory never rests
-// while a core computes. A tile calls step() once a stride, and substep() four times within it.
+// while a core computes. A tile calls step() once a turn of its loop, and substep() for every two
+// words, counting up to kSubsteps and round again.
 #pragma once
 
 #include "kernels/cpu_moe/isa/vector.h"
@@ -47,24 +48,26 @@ class Prefetcher {
 };
 
 // For a strip that is read once, in order: stays a little ahead of the reads, on into the next
-// strip, and fills the L1 cache. kLines must cover the strip's bytes for each step.
+// strip, and fills the L1 cache. kLines must cover the strip's bytes for each round of substeps.
 template <int kLines>
 class Follower {
  public:
   // `head` is what precedes the lines, and is read alongside them.
-  Follower(const Product& p, int64_t steps, size_t head, size_t bytes)
-      : pace_(divide_up(bytes, steps)),
+  Follower(const Product& p, int64_t rounds, size_t head, size_t bytes)
+      : pace_(divide_up(bytes, rounds)),
         position_(reinterpret_cast<uintptr_t>(p.strip) + smaller(head + kLead, bytes) - pace_),
         end_(reinterpret_cast<uintptr_t>(p.strip) + bytes),
         to_next_(reinterpret_cast<uintptr_t>(p.next.data ? p.next.data : p.strip) - end_) {}
 
-  MOEKIT_INLINE void step() {
-    position_ += pace_;
-    address_ = position_ + pace_ / 2 < end_ ? position_ : position_ + to_next_;
-  }
+  MOEKIT_INLINE void step() {}
   MOEKIT_INLINE void substep(int index) {
+    if (index == 0) {
+      position_ += pace_;
+      address_ = position_ + pace_ / 2 < end_ ? position_ : position_ + to_next_;
+    }
+    const int end = (index + 1) * kLines / kSubsteps;
     MOEKIT_UNROLL
-    for (int i = index * kLines / kSubsteps; i < (index + 1) * kLines / kSubsteps; ++i) {
+    for (int i = index * kLines / kSubsteps; i < end; ++i) {
       prefetch<kToL1>(address_ + i * kCacheLine);
     }
   }

@@ -9,12 +9,12 @@
 namespace moekit::cpu_moe {
 namespace {
 
-// Where a run's sums belong.
+// Where a run's sums come from and belong.
 struct Place {
   const Product& product;
-  int word, token, offset;
-
-  MOEKIT_INLINE float* out() const { return product.out + token * kStripRows + offset / 4; }
+  size_t word;
+  const uint8_t* token;
+  float* out;
 };
 
 template <typename Vector>
@@ -33,7 +33,7 @@ struct FloatSums {
   static MOEKIT_INLINE Sum add(Sum sum, U8 line, U32 word) {
     return multiply_add((F32)line, (F32)word, sum);
   }
-  static MOEKIT_INLINE void flush(Sum sum, const Place& place) { add_to(place.out(), sum); }
+  static MOEKIT_INLINE void flush(Sum sum, const Place& place) { add_to(place.out, sum); }
   static void finish(const Product&) {}
 };
 
@@ -44,7 +44,7 @@ struct RowSums {
   static constexpr int kValueBytes = 1, kRunWords = kAnyLength;
 
   static MOEKIT_INLINE Sum start(const Place&) { return Sum{}; }
-  static MOEKIT_INLINE void flush(Sum sum, const Place& place) { add_to(place.out(), sum); }
+  static MOEKIT_INLINE void flush(Sum sum, const Place& place) { add_to(place.out, sum); }
   static void finish(const Product& p) {
     const uint8_t* trailers = p.panel + p.depth / kBlockBytes * panel_stride(p.tokens);
     F32 scales[kLineVectors];
@@ -121,15 +121,15 @@ struct Int4Sums : RowSums<Isa::kPairSums ? 0 : kInt4Zero> {
   static MOEKIT_INLINE U32 start(const Place& place) {
     if constexpr (!Isa::kPairSums) return U32{};
     const Product& p = place.product;
-    const ptrdiff_t offset = pair_starts_offset(
-        p.depth / kBlockBytes, unsigned(place.word) / kBlockWords, panel_stride(p.tokens));
-    return broadcast_word(p.panel + offset + ptrdiff_t{place.token} * kBlockBytes);
+    return broadcast_word(place.token + pair_starts_offset(p.depth / kBlockBytes,
+                                                           place.word / kBlockWords,
+                                                           panel_stride(p.tokens)));
   }
   static MOEKIT_INLINE U32 add(U32 sum, U8 line, U32 word) {
     return add_small<Isa>(sum, line, word);
   }
   static MOEKIT_INLINE void flush(U32 sum, const Place& place) {
-    add_to(place.out(), widen_small<Isa>(sum));
+    add_to(place.out, widen_small<Isa>(sum));
   }
 };
 
@@ -140,9 +140,10 @@ struct GroupSums {
 
   static MOEKIT_INLINE const uint8_t* trailer(const Place& place) {
     const Product& p = place.product;
-    const unsigned group = place.word / kRunWords;
-    return p.panel + (p.depth / kBlockBytes + group / kGroupsPerBlock) * panel_stride(p.tokens) +
-           group % kGroupsPerBlock * sizeof(GroupTrailer) + place.token * kBlockBytes;
+    const size_t group = place.word / kRunWords;
+    return place.token +
+           (p.depth / kBlockBytes + group / kGroupsPerBlock) * panel_stride(p.tokens) +
+           group % kGroupsPerBlock * sizeof(GroupTrailer);
   }
   static MOEKIT_INLINE Sum start(const Place& place) {
     return broadcast_word(trailer(place) + (Isa::kPairSums ? offsetof(GroupTrailer, pair_starts)
@@ -151,14 +152,14 @@ struct GroupSums {
   static MOEKIT_INLINE Sum add(Sum sum, U8 line, U32 word) {
     return add_small<Isa>(sum, line, word);
   }
-  static MOEKIT_INLINE F32 line_scales(const Product& p, int word, int offset) {
+  static MOEKIT_INLINE F32 line_scales(const Product& p, size_t word, size_t offset) {
     const uint8_t* scales = p.strip + (word / kRunWords * kStripRows + offset / 4) * 2;
     if (p.code.scale_type == Dtype::kFloat16) return load_float16(scales);
     return load_floats(scales, Dtype::kBfloat16);
   }
   static MOEKIT_INLINE void flush(Sum sum, const Place& place, F32 scales) {
     const F32 token_scale = (F32)broadcast_word(trailer(place));
-    add_to(place.out(), to_float((I32)widen_small<Isa>(sum)) * scales * token_scale);
+    add_to(place.out, to_float((I32)widen_small<Isa>(sum)) * scales * token_scale);
   }
   static void finish(const Product&) {}
 };

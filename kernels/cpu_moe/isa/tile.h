@@ -7,8 +7,12 @@
 namespace moekit::cpu_moe {
 namespace {
 
-// A tile prefetches, and may flush, once for this many words.
-constexpr int kStrideWords = 2 * kSubsteps;
+// The words of one turn of a tile's loop. Small tiles keep it short, to prefetch in small bursts.
+template <typename Sums>
+constexpr int turn_words(int tokens) {
+  if (Sums::kRunWords != kAnyLength) return Sums::kRunWords;
+  return tokens <= 2 ? kBlockWords / 2 : kBlockWords;
+}
 
 struct WordRange {
   int begin, end;
@@ -52,35 +56,39 @@ __attribute__((noinline)) void tile(const Product& product, const Source& first,
   source.skip(0, offset);
   const ptrdiff_t stride = panel_stride(p.tokens);
   const uint8_t* tokens = p.panel + token * kBlockBytes;
+  float* out = p.out + token * kStripRows + offset / 4;
 
-  for (int run = range.begin, end; run < range.end; run = end) {
-    end = Sums::kRunWords == kAnyLength ? range.end : run + Sums::kRunWords;
+  constexpr int kTurnWords = turn_words<Sums>(kTokens);
+  constexpr bool kIsOneRun = Sums::kRunWords == kAnyLength;
+
+  for (size_t word = range.begin; word < size_t(range.end);) {
+    const size_t run = word;
+    if constexpr (!kIsOneRun) prefetcher.step();
     typename Sums::Sum sums[kChains][kTokens][kVectors];
     MOEKIT_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       MOEKIT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         sums[kChains - 1][t][v] = typename Sums::Sum{};
-        sums[0][t][v] = Sums::start({p, run, token + t, 0});
+        sums[0][t][v] = Sums::start({p, run, tokens + t * kBlockBytes, nullptr});
       }
     }
-    unsigned word = run;
 #pragma GCC unroll 1
     do {
-      prefetcher.step();
-      const uint8_t* words = tokens + word / kBlockWords * stride + word % kBlockWords * 4;
-#ifdef __SANITIZE_ADDRESS__
-#pragma GCC unroll 1
-#else
+      if constexpr (kIsOneRun) prefetcher.step();
+      const uint8_t* words = tokens + word / kBlockWords * stride;
+      if constexpr (kTurnWords < kBlockWords) words += word % kBlockWords * 4;
+// Unrolled, the checks of every load would take minutes to compile.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
       MOEKIT_UNROLL
 #endif
-      for (int i = 0; i < kSubsteps; ++i) {
-        prefetcher.substep(i);
+      for (int i = 0; i < kTurnWords / 2; ++i) {
+        prefetcher.substep(i % kSubsteps);
         add_two_words<Sums>(sums, source, words + i * 8);
         source.skip(2, 0);
       }
-      word += kStrideWords;
-    } while (word < static_cast<unsigned>(end));
+      word += kTurnWords;
+    } while (kIsOneRun && word < size_t(range.end));
     MOEKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int vector_offset = offset + v * kVectorBytes;
@@ -88,7 +96,7 @@ __attribute__((noinline)) void tile(const Product& product, const Source& first,
       if constexpr (kHasLineScales<Sums>) scales = Sums::line_scales(p, run, vector_offset);
       MOEKIT_UNROLL
       for (int t = 0; t < kTokens; ++t) {
-        const Place place{p, run, token + t, vector_offset};
+        const Place place{p, run, tokens + t * kBlockBytes, out + t * kStripRows + v * kLanes};
         if constexpr (kHasLineScales<Sums>) {
           Sums::flush(sums[0][t][v], place, scales);
         } else {
@@ -113,7 +121,7 @@ struct VectorTiles {
   // How often run() steps the prefetcher for each block of words.
   static int steps_per_block(int tokens) {
     return divide_up(tokens, kMaxTokens) * (kLineVectors / vectors_for(tokens)) *
-           (kBlockWords / kStrideWords);
+           (kBlockWords / turn_words<Sums>(tokens));
   }
 
   template <typename Source>
