@@ -95,10 +95,10 @@ class Chunk {
     const Microkernels& kernels = layer_.path.kernels;
     const bool sets_up = plan_.uses_gemm && kernels.begin_gemm;
     prepare_tokens(desk);
+    const Task* task = claim(desk);
+    await_tokens(task && task->unit ? first_span(task) : Span{});
     if (sets_up) kernels.begin_gemm();
-    for (const Task* task = claim(desk); task;) {
-      task = task->unit ? gate_up(desk, *task) : down(desk, *task);
-    }
+    while (task) task = task->unit ? gate_up(desk, *task) : down(desk, *task);
     if (sets_up) kernels.end_gemm();
   }
 
@@ -120,7 +120,15 @@ class Chunk {
       }
       tokens_done_.value += end - begin;
     }
-    wait_until([&] { return tokens_done_.value == tokens_; });
+  }
+
+  // In decoding, all seats but one would otherwise leave the memory idle meanwhile.
+  void await_tokens(Span first) const {
+    auto are_ready = [&] { return tokens_done_.value == tokens_; };
+    for (size_t offset = 0; offset < first.bytes && !are_ready(); offset += kBlockBytes) {
+      __builtin_prefetch(first.data + offset, 0, 2);
+    }
+    wait_until(are_ready);
   }
 
   // A seat's own node comes first, then the others'. All of gate and up is claimed before any of
