@@ -43,6 +43,12 @@ bool describe_cache(CUtensorMap& map, const Problem& problem, const uint16_t* ca
                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+using Kernel = void (*)(Job, Maps);
+
+// By `is_bf16`, then by whether a block's heads fit the narrow kernel.
+constexpr Kernel kKernels[2][2] = {{attend<__half, false>, attend<__half, true>},
+                                   {attend<__nv_bfloat16, false>, attend<__nv_bfloat16, true>}};
+
 struct Launch {
   cudaLaunchAttribute attribute{};
   cudaLaunchConfig_t config{};
@@ -59,13 +65,13 @@ struct Launch {
 
 // Prepares the current device, and counts the clusters of `cluster` blocks that it runs at once.
 extern "C" const char* moekit_resident_clusters(int cluster, int* count) {
-  for (auto kernel : {attend<__half>, attend<__nv_bfloat16>}) {
+  for (Kernel kernel : {kKernels[0][0], kKernels[0][1], kKernels[1][0], kKernels[1][1]}) {
     const cudaError_t status =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
     if (status != cudaSuccess) return explain(status);
   }
   const Launch launch(1, cluster, nullptr);
-  return explain(cudaOccupancyMaxActiveClusters(count, attend<__half>, &launch.config));
+  return explain(cudaOccupancyMaxActiveClusters(count, kKernels[0][0], &launch.config));
 }
 
 extern "C" const char* moekit_attend(const Problem* problem, int device, cudaStream_t stream) {
@@ -90,7 +96,7 @@ extern "C" const char* moekit_attend(const Problem* problem, int device, cudaStr
                    owned_heads};
   const unsigned units = selection.batch * selection.queries * selection.kv_heads * head_tiles;
   const Launch launch(units * problem->clusters, problem->cluster, stream);
-  const auto kernel = problem->is_bf16 ? attend<__nv_bfloat16> : attend<__half>;
+  const Kernel kernel = kKernels[problem->is_bf16][problem->block_heads <= kNarrowHeads];
   return explain(cudaLaunchKernelEx(&launch.config, kernel, job, maps));
 }
 

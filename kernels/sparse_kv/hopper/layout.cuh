@@ -12,6 +12,7 @@ namespace moekit::sparse_kv {
 constexpr int kRank = 512;
 constexpr int kRope = 64;
 constexpr int kHeads = 64;     // Query heads of a thread block: the height of a wgmma.
+constexpr int kNarrowHeads = 16;  // The height of an mma.
 constexpr int kTileRows = 64;  // Tokens of a tile.
 constexpr int kStages = 3;
 constexpr int kWarpgroup = 128;
@@ -127,7 +128,10 @@ struct Shared {
     uint8_t tiles[kStages][kTileBytes];
     Share shares[kHeads + kMaxCluster];  // After the last tile, by split and owned head.
   };
-  uint8_t q_rope[kRopeBytes];
+  union {
+    uint8_t q_rope[kRopeBytes];                   // Of the wide kernel.
+    float4 by_warp[kStages + 1][kNarrowHeads];  // Of the narrow one: maxima by stage, then sums.
+  };
   uint4 q_tail[2][kHeads];      // The last 16 latent columns, for which the registers have no room.
   uint64_t loaded[kStages];     // Barrier: the tile has arrived.
   uint64_t weighted[kStages];   // Barrier: its weights and `rescale` are written.

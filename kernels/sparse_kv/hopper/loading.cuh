@@ -98,49 +98,47 @@ __device__ inline void request_tile(const Job& job, const Maps& maps, int kv_hea
   ptx::arrive_expecting(shared.loaded[stage], count * rows * (kTileBytes / kTileRows));
 }
 
-constexpr int kLatentSteps = kRank / 16 - 1;
+struct Ring {
+  int stage = 0, parity = 0;
 
-// Leaves most of the query in the score warpgroup's registers, which frees the shared memory of a
-// whole stage, and the rest in `q_tail` and `q_rope`. It passes through the last stage.
-__device__ inline void load_query(const Job& job, const Work& work, Shared& shared,
-                                  uint32_t (&latent)[kLatentSteps][4]) {
-  const uint32_t staging = ptx::address(shared.tiles[kStages - 1]);
-  const int piece = threadIdx.x % 8;
-#pragma unroll 1
-  for (int row = threadIdx.x / 8; row < kHeads; row += kWarpgroup / 8) {
-    const bool real = row < work.heads;
-    const uint16_t* from =
-        job.q + (work.first_row + (real ? row : 0)) * (kRank + kRope) + piece * 8;
-#pragma unroll
-    for (int atom = 0; atom < kLatentAtoms; ++atom) {
-      uint32_t to = staging + swizzled(row, piece, kBandBytes) + atom * kAtomBytes;
-      if (atom == kLatentAtoms - 1 && piece >= 6) to = ptx::address(&shared.q_tail[piece % 2][row]);
-      ptx::copy_16(to, from + atom * kAtomColumns, real);
+  __device__ void next() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+};
+
+// Returns once the first tiles are requested and the query is loaded.
+__device__ inline void start_loading(const Job& job, const Maps& maps, const Work& work,
+                                     Shared& shared) {
+  const int thread = threadIdx.x - kWarpgroup;
+  if (thread == kValueThreads - 1) {
+    ptx::prefetch_map(maps.latent);
+    ptx::prefetch_map(maps.rope);
+    for (int stage = 0; stage < kStages; ++stage) {
+      ptx::init_barrier(shared.loaded[stage], 1);
+      ptx::init_barrier(shared.weighted[stage], kWarpgroup);
     }
-    ptx::copy_16(ptx::address(shared.q_rope) + swizzled(row, piece, kAtomBytes), from + kRank, real);
+    ptx::init_barrier(shared.received, 1);
+    ptx::arrive_expecting(shared.received, bytes_to_receive(job, work));
+    ptx::publish_barriers();
   }
-  ptx::wait_for_copies();
-  ptx::sync<kScoreGroup, kWarpgroup>();
-  const int row = threadIdx.x / 32 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
-#pragma unroll
-  for (int step = 0; step < kLatentSteps; ++step) {
-    ptx::load_matrices(latent[step], staging + swizzled(row, step % 4 * 2 + half, kBandBytes) +
-                                         step / 4 * kAtomBytes);
+  const int64_t visible_tokens = list_blocks(job, work, shared, thread);
+  ptx::sync<kValueGroups, kValueThreads>();
+  if (thread < 32) list_segments(job, work, shared, visible_tokens);
+#pragma unroll 1
+  for (int tile = 0; tile < kStages; ++tile) {
+    __syncwarp();
+    if (tile == kStages - 1) ptx::sync<kEveryone, kThreads>();  // The query has left this stage.
+    if (thread == 0) request_tile(job, maps, work.kv_head, shared, tile, tile);
   }
-  ptx::fence_async();
+  __syncwarp();
 }
 
-// A hole's weight is zero, but what the copy engine left in its row may be NaN.
-__device__ inline void zero_holes(uint8_t* tile, uint64_t real_rows) {
-#pragma unroll 1
-  for (int row = threadIdx.x / 8; row < kTileRows; row += kWarpgroup / 8) {
-    if (real_rows >> row & 1) continue;
-    uint8_t* first = tile + swizzled(row, threadIdx.x % 8, kBandBytes);
-#pragma unroll
-    for (int atom = 0; atom < kLatentAtoms; ++atom) {
-      *reinterpret_cast<uint4*>(first + atom * kAtomBytes) = uint4{};
-    }
-  }
+// Called by both value warpgroups when they are done with a tile.
+__device__ inline void replace_tile(const Job& job, const Maps& maps, const Work& work,
+                                    Shared& shared, int tile, int stage) {
+  ptx::sync<kValueGroups, kValueThreads>();
+  if (threadIdx.x == kWarpgroup) request_tile(job, maps, work.kv_head, shared, tile + kStages, stage);
+  __syncwarp();
 }
 
 }  // namespace moekit::sparse_kv

@@ -28,9 +28,13 @@ __device__ inline void wait_until_tiles_are_free(const Job& job) {
   }
 }
 
-__device__ inline void send_softmax(const Job& job, const Work& work, Shared& shared, int head,
-                                    float2 softmax) {
-  if (head >= work.heads) return;
+// The thread's two rows are the heads `first_head` and `first_head + 8`, here and below.
+__device__ inline void send_softmax(const Job& job, const Work& work, Shared& shared,
+                                    int first_head, const float (&exponent)[2],
+                                    const float (&sum)[2]) {
+  const int column = first_column(), head = first_head + 4 * column;
+  if (column > 2 || head >= work.heads) return;
+  const float2 softmax = column ? float2{exponent[1], sum[1]} : float2{exponent[0], sum[0]};
   const auto [owner, index] = job.by_owned_heads.divide(head);
   float2& to = shared.shares[work.rank * job.owned_heads + index].softmax;
   if (owner == work.rank) {
@@ -40,83 +44,116 @@ __device__ inline void send_softmax(const Job& job, const Work& work, Shared& sh
   }
 }
 
-// Sends the thread's part of its first (0) or second (1) row.
-template <int kRow>
-__device__ void send_sums(const Job& job, const Work& work, Shared& shared, int half,
-                          const float (&sums)[128]) {
-  const int head = first_row() + 8 * kRow;
-  if (head >= work.heads) return;
-  const auto [owner, index] = job.by_owned_heads.divide(head);
-  float* row = shared.shares[work.rank * job.owned_heads + index].sums;
-  auto* to = reinterpret_cast<float4*>(row + half * (kRank / 2) + 2 * first_column());
-  const auto four = [&](int step) {
-    const int i = 8 * step + 2 * kRow;
-    return float4{sums[i], sums[i + 1], sums[i + 4], sums[i + 5]};
-  };
-  if (owner == work.rank) {
+template <int kCount>
+__device__ void send_sums(const Job& job, const Work& work, Shared& shared, int first_head,
+                          int column, const float (&sums)[kCount]) {
 #pragma unroll
-    for (int step = 0; step < 16; ++step) to[4 * step] = four(step);
-  } else {
-    const uint32_t theirs = ptx::address_in(owner, to);
-    const uint32_t barrier = ptx::address_in(owner, &shared.received);
+  for (int row = 0; row < 2; ++row) {
+    if (first_head + 8 * row >= work.heads) return;
+    const auto [owner, index] = job.by_owned_heads.divide(first_head + 8 * row);
+    float* share = shared.shares[work.rank * job.owned_heads + index].sums;
+    auto* to = reinterpret_cast<float4*>(share + column + 2 * first_column());
+    const auto four = [&](int step) {
+      const int i = 8 * step + 2 * row;
+      return float4{sums[i], sums[i + 1], sums[i + 4], sums[i + 5]};
+    };
+    if (owner == work.rank) {
 #pragma unroll
-    for (int step = 0; step < 16; ++step) ptx::send(theirs + 64 * step, four(step), barrier);
+      for (int step = 0; step < kCount / 8; ++step) to[4 * step] = four(step);
+    } else {
+      const uint32_t theirs = ptx::address_in(owner, to);
+      const uint32_t barrier = ptx::address_in(owner, &shared.received);
+#pragma unroll
+      for (int step = 0; step < kCount / 8; ++step) {
+        ptx::send(theirs + 64 * step, four(step), barrier);
+      }
+    }
   }
 }
 
-// Each warp takes whole heads, and adds the splits in their order.
-template <typename Element>
-__device__ void merge_shares(const Job& job, Shared& shared) {
-  constexpr int kPieces = kRank / (32 * 4);
+// Each warp takes kPieces times 128 columns of a head at a time, from at most kSplits splits. With
+// both fixed, all loads of a step are in flight together.
+template <typename Element, int kSplits, int kPieces>
+__device__ void merge_heads(const Job& job, Shared& shared) {
+  constexpr int kHeadSteps = kRank / (128 * kPieces);
   const Work work(job);
-  const int lane = threadIdx.x % 32;
+  const Selection& selection = job.selection;
+  const int64_t rows = int64_t{selection.batch * selection.queries * selection.kv_heads} * job.group;
+  const int64_t first_row = work.part * rows + work.first_row + work.rank * job.owned_heads;
+  const int lane = threadIdx.x % 32, steps = owned_heads(job, work) * kHeadSteps;
+  const int lane_column = lane / 4 * 16 + lane % 2 * 8 + lane / 2 % 2 * 4;
   ptx::sync<kEveryone, kThreads>();
   if (job.cluster > 1) ptx::wait_for_cluster(shared.received, 0);
 #pragma unroll 1
-  for (int index = threadIdx.x / 32; index < owned_heads(job, work); index += kThreads / 32) {
-    const auto share = [&](int split) -> const Share& {
-      return shared.shares[split * job.owned_heads + index];
-    };
+  for (int step = threadIdx.x / 32; step < steps; step += kThreads / 32) {
+    const int index = step / kHeadSteps, column = step % kHeadSteps * kPieces * 128;
+    float2 softmax[kSplits];
+    float4 pieces[kSplits][kPieces];
     float exponent = -CUDART_MAX_NORMAL_F, total = 0.0f;
 #pragma unroll
-    for (int split = 0; split < kMaxCluster; ++split) {
-      if (split < job.cluster) exponent = fmaxf(exponent, share(split).softmax.x);
-    }
-    float4 merged[kPieces] = {};
-#pragma unroll 2
-    for (int split = 0; split < job.cluster; ++split) {
-      const float factor = ptx::exp2(share(split).softmax.x - exponent);
-      total += factor * share(split).softmax.y;
+    for (int split = 0; split < kSplits; ++split) {
+      const bool exists = split < job.cluster;
+      const Share& share = shared.shares[split * job.owned_heads + index];
+      softmax[split] = exists ? share.softmax : float2{-CUDART_MAX_NORMAL_F, 0.0f};
+      exponent = fmaxf(exponent, softmax[split].x);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
-        const float4 piece = reinterpret_cast<const float4*>(share(split).sums)[i * 32 + lane];
-        merged[i] = {merged[i].x + factor * piece.x, merged[i].y + factor * piece.y,
-                     merged[i].z + factor * piece.z, merged[i].w + factor * piece.w};
+        pieces[split][i] =
+            exists ? reinterpret_cast<const float4*>(share.sums + column)[i * 32 + lane] : float4{};
       }
     }
-
-    const Selection& selection = job.selection;
-    const int64_t rows = int64_t{selection.batch * selection.queries * selection.kv_heads} * job.group;
-    const int64_t row = work.part * rows + work.first_row + work.rank * job.owned_heads + index;
+    float factors[kSplits];
+#pragma unroll
+    for (int split = 0; split < kSplits; ++split) {
+      factors[split] = ptx::exp2(softmax[split].x - exponent);
+      total += factors[split] * softmax[split].y;
+    }
     const float inverse = total == 0.0f ? 0.0f : __fdividef(1.0f, total);
-    const bool is_odd = lane % 2;
-    const int64_t first = row * kRank + lane / 4 * 16 + lane % 2 * 8 + lane / 2 % 2 * 4;
+    float4 merged[kPieces];
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      // Two lanes swap halves, which leaves each with four neighbouring columns.
-      const float4 mine = merged[i];
-      const float a = __shfl_xor_sync(~0u, is_odd ? mine.x : mine.z, 1);
-      const float b = __shfl_xor_sync(~0u, is_odd ? mine.y : mine.w, 1);
-      float4 four = is_odd ? float4{a, b, mine.z, mine.w} : float4{mine.x, mine.y, a, b};
-      four = {four.x * inverse, four.y * inverse, four.z * inverse, four.w * inverse};
-      if (job.clusters == 1) {
-        *reinterpret_cast<uint2*>(job.out + first + i * 128) = {ptx::pack<Element>(four.x, four.y),
-                                                                ptx::pack<Element>(four.z, four.w)};
-      } else {
-        *reinterpret_cast<float4*>(job.partial + first + i * 128) = four;
+      float4 sum = {};
+#pragma unroll
+      for (int split = 0; split < kSplits; ++split) {
+        const float factor = factors[split] * inverse;
+        const float4 piece = pieces[split][i];
+        sum = {sum.x + factor * piece.x, sum.y + factor * piece.y, sum.z + factor * piece.z,
+               sum.w + factor * piece.w};
       }
+      // Two lanes swap halves, which leaves each with four neighbouring columns.
+      const float a = __shfl_xor_sync(~0u, lane % 2 ? sum.x : sum.z, 1);
+      const float b = __shfl_xor_sync(~0u, lane % 2 ? sum.y : sum.w, 1);
+      merged[i] = lane % 2 ? float4{a, b, sum.z, sum.w} : float4{sum.x, sum.y, a, b};
     }
-    if (job.clusters > 1 && lane == 0) job.log_sum[row] = exponent + __log2f(total);
+
+    const int64_t first = (first_row + index) * kRank + column + lane_column;
+    if (job.clusters == 1) {
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        reinterpret_cast<uint2*>(job.out + first)[i * 32] = {
+            ptx::pack<Element>(merged[i].x, merged[i].y),
+            ptx::pack<Element>(merged[i].z, merged[i].w)};
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        reinterpret_cast<float4*>(job.partial + first)[i * 32] = merged[i];
+      }
+      if (column + lane == 0) job.log_sum[first_row + index] = exponent + __log2f(total);
+    }
+  }
+}
+
+template <typename Element>
+__device__ void merge_shares(const Job& job, Shared& shared) {
+  if (job.cluster == 1) {
+    merge_heads<Element, 1, 4>(job, shared);
+  } else if (job.cluster == 2) {
+    merge_heads<Element, 2, 4>(job, shared);
+  } else if (job.cluster <= 4) {
+    merge_heads<Element, 4, 2>(job, shared);
+  } else {
+    merge_heads<Element, kMaxCluster, 1>(job, shared);
   }
 }
 

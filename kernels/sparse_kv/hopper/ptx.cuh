@@ -149,6 +149,13 @@ __device__ inline void load_matrices(uint32_t (&to)[4], uint32_t row) {
                : "memory");
 }
 
+__device__ inline void load_transposed(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
 __device__ inline void store_matrices(uint32_t row, const uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
@@ -261,6 +268,25 @@ template <typename Element>
 __device__ void product_256(float (&sums)[128], uint64_t a, uint64_t b) {
   MOEKIT_WGMMA("m64n256k16", MOEKIT_LIST_128 ", %128, %129, 1, 1, 1, 0, 1;"
                : MOEKIT_SUMS_128(sums) : "l"(a), "l"(b))
+}
+
+#define MOEKIT_MMA(types)                                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32"                                     \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                        \
+      : MOEKIT_SUMS_4(sums, 2 * i)                                                              \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[i]), "r"(b[i + 1]))
+
+// sums[16, 16] += a[16, 16] * b[16, 16], by one warp and all in registers.
+template <typename Element>
+__device__ void product_16(float* sums, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    if constexpr (std::is_same_v<Element, __half>) {
+      MOEKIT_MMA("f16.f16");
+    } else {
+      MOEKIT_MMA("bf16.bf16");
+    }
+  }
 }
 // clang-format on
 
