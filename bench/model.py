@@ -144,13 +144,10 @@ class _Run:
 
 def _text(model: real_model.RealModel) -> Text:
     path = Path(_TEXT.value) if _TEXT.value else real_model.SAMPLE_TEXT
-    tokens, length = model.tokenize(path).tolist(), min(_QUALITY.value, _SEQUENCE_TOKENS)
-    if _QUALITY.value % length:
-        raise _cli.UsageError(f"--quality_tokens={_QUALITY.value} is not a multiple of {length}")
     context, end = _DECODE_CONTEXT.value, _DECODE_CONTEXT.value + _DECODE.value
-    if len(tokens) < (needed := max(_PROMPT.value, end, _QUALITY.value)):
-        raise _cli.UsageError(f"{needed} tokens are needed, but {path.name} has only {len(tokens)}")
-    sequences = [tokens[start : start + length] for start in range(0, _QUALITY.value, length)]
+    longest = max(_PROMPT.value, end)
+    (tokens,) = model.sequences(path, longest, longest).tolist()
+    sequences = model.sequences(path, _QUALITY.value, _SEQUENCE_TOKENS).tolist()
     return Text(tokens[: _PROMPT.value], tokens[:context], tokens[context:end], sequences)
 
 

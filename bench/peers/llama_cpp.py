@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -27,25 +26,8 @@ def library_path(target: str) -> Path:
 
 
 def build(target: str) -> None:
-    if not shutil.which("cmake"):
-        raise UsageError("building llama.cpp needs cmake on the PATH (pip install cmake)")
-    library, source = library_path(target), ggml_build.fetch_source("")
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        options = ["-DCMAKE_BUILD_TYPE=Release", f"-DLLAMA_SOURCE={source}"]
-        configure = [
-            "cmake",
-            "-S",
-            str(_SHIM),
-            "-B",
-            scratch,
-            *options,
-            *ggml_build.TARGETS[target],
-        ]
-        ggml_build.run_step("configuring llama.cpp", configure)
-        jobs = str(machine.usable_cpus())
-        ggml_build.run_step("compiling llama.cpp", ["cmake", "--build", scratch, "-j", jobs])
-        os.replace(Path(scratch, library.name), library)
+    folder = library_path(target).parent
+    ggml_build.build_shim("llama.cpp", _SHIM, target, folder, "LLAMA_SOURCE", "")
 
 
 def _library(target: str) -> ctypes.CDLL:

@@ -104,9 +104,9 @@ class Worker:
         return result
 
     def close(self) -> None:
-        self._connection.close()
         self._process.terminate()
         self._process.wait()
+        self._connection.close()
 
 
 def _serve(connection: Connection) -> None:

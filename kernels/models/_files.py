@@ -49,7 +49,7 @@ def _download(name: str, revision: str | None, patterns: Iterable[str]) -> Path:
             huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*patterns])
         )
     except (OSError, ValueError) as error:
-        # Offline, with a cache that transformers filled. A file that matters is missed by name later.
+        # Offline, with a cache that transformers filled. A needed file is missed by name later.
         if cached := getattr(error, "snapshot_path", None):
             return Path(cached)
         reason = str(error).strip().partition("\n")[0]

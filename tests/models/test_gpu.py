@@ -48,7 +48,7 @@ def layers(family, folder=None, **options):
     return list(zip(tiny.experts_of(model), tiny.experts_of(tiny.build(family)), strict=True))
 
 
-@pytest.mark.parametrize("gpu_experts", [0, 3, 8, MASK], ids=str)
+@pytest.mark.parametrize("gpu_experts", [0, 3, 8, MASK], ids=["0", "3", "8", "mask"])
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_layers_are_right_and_never_sync(family, gpu_experts):
     for ours, reference in layers(family, gpu_experts=gpu_experts):
