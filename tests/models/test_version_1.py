@@ -1,8 +1,8 @@
 """Files in format version 1, which every release must open. They are never made again.
 
 version_1/ is a packed gpt-oss model with one layer of each format, and a saved layer that is wide
-enough for both windows of the rotation. expected.safetensors has every 13th of each layer's weights, and
-the logits of transformers' eager model on those weights.
+enough for both windows of the rotation. expected.safetensors has every 13th of each layer's
+weights, and the logits of transformers' eager model on those weights.
 """
 
 import pytest
