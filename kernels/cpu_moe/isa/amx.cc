@@ -25,11 +25,13 @@ MOEKIT_INLINE void order_memory() { asm volatile("" ::: "memory"); }
 
 // Tile numbers must be literals.
 #define MOEKIT_TILE_DOT(sums, tokens, lines) \
-  if constexpr (Sums::kValueBytes == 2) {    \
-    _tile_dpbf16ps(sums, tokens, lines);     \
-  } else {                                   \
-    _tile_dpbsud(sums, tokens, lines);       \
-  }
+  do {                                       \
+    if constexpr (Sums::kValueBytes == 2) {  \
+      _tile_dpbf16ps(sums, tokens, lines);   \
+    } else {                                 \
+      _tile_dpbsud(sums, tokens, lines);     \
+    }                                        \
+  } while (false)
 
 struct Bf16TileSums : FloatSums {
   static constexpr int kValueBytes = 2;
@@ -50,7 +52,7 @@ struct MatrixTiles {
   static constexpr int kLinesBytes = kBlockWords * kLineBytes;
   // Operands are decoded or prefetched this many blocks early: a tile cannot load from a store
   // that is still in flight.
-  static constexpr int kLead = 2;
+  static constexpr int kLead = 3;
 
   static void gemm(const Product& p) {
     const int blocks = p.depth * Sums::kValueBytes / kBlockBytes;
@@ -102,20 +104,25 @@ struct MatrixTiles {
     const ptrdiff_t to_next_pass =
         (token + 2 * kTokenStep < p.tokens ? 2 * kTileBytes : -token * kBlockBytes) -
         blocks * stride;
+    _tile_loadd(4, tokens, kBlockBytes);
+    _tile_loadd(6, lines, kLineBytes);
+    _tile_loadd(7, lines + kLineBytes / 2, kLineBytes);
+    // Tile registers are not renamed, so each is reloaded as soon as its last product is under way.
     for (int block = 0; block < blocks; ++block, tokens += stride, lines += kLinesBytes) {
       decode(block + kLead);
       const uint8_t* later = tokens + kLead * stride + (block + kLead < blocks ? 0 : to_next_pass);
-      _tile_loadd(4, tokens, kBlockBytes);
-      _tile_loadd(6, lines, kLineBytes);
-      MOEKIT_TILE_DOT(0, 4, 6)
-      _tile_loadd(7, lines + kLineBytes / 2, kLineBytes);
-      MOEKIT_TILE_DOT(1, 4, 7)
+      const bool has_next = block + 1 < blocks;
+      MOEKIT_TILE_DOT(0, 4, 6);
+      if constexpr (kTokenTiles == 2) _tile_loadd(5, tokens + kTileBytes, kBlockBytes);
+      MOEKIT_TILE_DOT(1, 4, 7);
+      if (has_next) _tile_loadd(4, tokens + stride, kBlockBytes);
       prefetch_to_l1<kTileBytes>(later);
       prefetcher.step();
+      if constexpr (kTokenTiles == 2) MOEKIT_TILE_DOT(2, 5, 6);
+      if (has_next) _tile_loadd(6, lines + kLinesBytes, kLineBytes);
+      if constexpr (kTokenTiles == 2) MOEKIT_TILE_DOT(3, 5, 7);
+      if (has_next) _tile_loadd(7, lines + kLinesBytes + kLineBytes / 2, kLineBytes);
       if constexpr (kTokenTiles == 2) {
-        _tile_loadd(5, tokens + kTileBytes, kBlockBytes);
-        MOEKIT_TILE_DOT(2, 5, 6)
-        MOEKIT_TILE_DOT(3, 5, 7)
         prefetch_to_l1<kTileBytes>(later + kTileBytes);
         prefetcher.step();
       }
@@ -144,10 +151,10 @@ struct MatrixTiles {
     order_memory();
     const int rounds = repeats / 8;
     for (int round = 0; round < rounds; ++round) {
-      MOEKIT_TILE_DOT(0, 4, 6)
-      MOEKIT_TILE_DOT(1, 4, 7)
-      MOEKIT_TILE_DOT(2, 5, 6)
-      MOEKIT_TILE_DOT(3, 5, 7)
+      MOEKIT_TILE_DOT(0, 4, 6);
+      MOEKIT_TILE_DOT(1, 4, 7);
+      MOEKIT_TILE_DOT(2, 5, 6);
+      MOEKIT_TILE_DOT(3, 5, 7);
     }
     return int64_t{2} * rounds * 2 * kTokenStep * kStripRows * kBlockBytes / Sums::kValueBytes;
   }
