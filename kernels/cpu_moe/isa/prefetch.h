@@ -19,16 +19,20 @@ MOEKIT_INLINE void prefetch(uintptr_t address) {
 // Brings the whole next strip into the L2 cache.
 class Prefetcher {
  public:
+  // Takes at most `steps` calls of step().
   Prefetcher(const Product& p, int64_t steps)
       : position_(reinterpret_cast<uintptr_t>(p.next.data) << kFractionBits) {
     const int64_t part = round_up(p.next.bytes, kWays * kCacheLine) / kWays;
+    const int64_t ways_in_a_row = p.prefetch_in_order ? kWays : 1;
     gap_ = p.prefetch_in_order ? kCacheLine : part;
-    burst_ = divide_up(part, steps * kCacheLine);
-    pace_ = burst_ ? divide_up(part << kFractionBits, steps * burst_) : 0;
-    if (p.prefetch_in_order) pace_ *= kWays;
+    steps = smaller(steps, part / kCacheLine);
+    burst_ = steps ? divide_up(part, steps * kCacheLine) : 0;
+    pace_ = steps ? divide_up(part << kFractionBits, steps * burst_) * ways_in_a_row : 0;
+    end_ = position_ + (part * ways_in_a_row << kFractionBits);
   }
 
   MOEKIT_INLINE void step() {
+    if (position_ >= end_) return;
     for (int i = burst_; i > 0; --i, position_ += pace_) {
       MOEKIT_UNROLL
       for (int way = 0; way < kWays; ++way) {
@@ -40,10 +44,10 @@ class Prefetcher {
 
  private:
   static constexpr int kWays = 4;
-  // Fixed point: a slow pace repeats a line, which costs less than a mispredicted branch.
+  // Fixed point: an uneven pace repeats a line, which costs less than a mispredicted branch.
   static constexpr int kFractionBits = 6;
 
-  uintptr_t position_;
+  uintptr_t position_, end_;
   int64_t burst_, gap_, pace_;
 };
 
