@@ -15,10 +15,10 @@ class Tiles(NamedTuple):
 
 
 _HOPPER = {
-    "up": Tiles(128, 128, 64, 8, 4),
+    "up": Tiles(128, 128, 32, 8, 5),
     "project": Tiles(128, 256, 64, 8, 4),
-    "activation_grad": Tiles(128, 64, 64, 8, 4),
-    "weight_grad": Tiles(128, 128, 64, 8, 3),
+    "activation_grad": Tiles(64, 64, 64, 4, 3),
+    "weight_grad": Tiles(128, 128, 32, 4, 5),
 }
 # These fit in the 99 KB of shared memory that every GPU since Ampere has.
 _OTHER = {

@@ -157,7 +157,7 @@ class ModuleSuite:
             dist.destroy_process_group()
 
     def test_training_follows_the_masked_layer(self):
-        ours = MoE(32, 32, 4, 2, device=self.device)
+        ours = MoE(16, 32, 4, 2, device=self.device)
         theirs = copy.deepcopy(ours)
 
         def masked_experts(x, ids, weights):
@@ -166,8 +166,8 @@ class ModuleSuite:
             return masked(x, gate_up, down, ids, weights).float()
 
         theirs.experts.forward = masked_experts
-        teacher = MoE(32, 32, 4, 2, device=self.device)
-        batches = torch.randn(300, 128, 32, device=self.device)
+        teacher = MoE(16, 32, 4, 2, device=self.device)
+        batches = torch.randn(300, 256, 16, device=self.device)
         with torch.no_grad():
             teacher.gate.weight *= 4
             targets = teacher.experts(batches, *teacher.gate(batches)[:2]) * 10
@@ -177,7 +177,7 @@ class ModuleSuite:
         np.testing.assert_allclose(*curves, rtol=0.02)
 
     def train(self, layer, batches, targets):
-        optimizer, losses = torch.optim.Adam(layer.parameters(), lr=2e-2), []
+        optimizer, losses = torch.optim.Adam(layer.parameters(), lr=4e-3), []
         for x, target in zip(batches, targets, strict=True):
             with torch.autocast(self.device, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
                 loss = (layer(x) - target).square().mean() + layer.aux_loss

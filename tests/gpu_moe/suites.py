@@ -23,6 +23,9 @@ class ExpertsSuite:
     def dtype(self):
         return self.dtypes[0]
 
+    def dtypes_for(self, case):
+        return self.dtypes
+
     def tensors(self, arrays):
         return layers.to_tensors(arrays, self.device, self.dtype)
 
@@ -37,7 +40,7 @@ class ExpertsSuite:
             with pytest.raises(ValueError, match="multiple of 8"):
                 infer(self.tensors(golden), **options)
             return
-        for dtype in self.dtypes:
+        for dtype in self.dtypes_for(case):
             tensors = layers.to_tensors(golden, self.device, dtype)
             results = train(tensors, **options)
             assert set(results) == {name for name in golden if name == "y" or name[:2] == "d_"}

@@ -46,30 +46,15 @@ def test_the_cuda_library_is_built():
 class TestHopper(suites.ExpertsSuite):
     device, backend, dtypes = "cuda", "hopper", (BF16, torch.float16)
 
-    def test_row_counts_round_every_tile_edge(self):
-        counts = [
-            0,
-            1,
-            7,
-            8,
-            9,
-            15,
-            16,
-            17,
-            63,
-            64,
-            65,
-            127,
-            128,
-            129,
-            191,
-            192,
-            193,
-            256,
-            257,
-            2200,
-        ]
-        arrays = random_layer(sum(counts), len(counts), 1, 136, 272)
+    # With 16384 rows in all, blocks run in pairs.
+    @pytest.mark.parametrize(
+        ("busiest", "hidden", "width"),
+        [(2200, 136, 272), (16384, 136, 272), (16384, 56, 48), (16384, 392, 64)],
+    )
+    def test_row_counts_round_every_tile_edge(self, busiest, hidden, width):
+        edges = [edge + step for edge in (8, 16, 64, 128, 192, 256) for step in (-1, 0, 1)]
+        counts = [0, 1, busiest, *edges]
+        arrays = random_layer(sum(counts), len(counts), 1, hidden, width, biases=True)
         ids = np.repeat(np.arange(len(counts)), counts)
         arrays["expert_ids"][:, 0] = np.random.RandomState(0).permutation(ids)
         self.check(arrays)
@@ -80,8 +65,9 @@ class TestHopper(suites.ExpertsSuite):
     def test_sizes_round_every_tile_edge(self, hidden, width):
         self.check(random_layer(200, 3, 2, hidden, width, biases=True))
 
-    def test_many_tiles_for_each_block_give_the_same_bits(self):
-        arrays = random_layer(3000, 70, 4, 264, 272, routing="holes")
+    @pytest.mark.parametrize(("tokens", "experts"), [(3000, 70), (4500, 33)])
+    def test_many_tiles_for_each_block_give_the_same_bits(self, tokens, experts):
+        arrays = random_layer(tokens, experts, 4, 264, 272, routing="holes")
         first, tensors = self.check(arrays), on_gpu(arrays)
         for _ in range(self.repeats):
             assert_same_bits(train(tensors, backend="hopper"), first)
@@ -89,6 +75,10 @@ class TestHopper(suites.ExpertsSuite):
 
 class TestTriton(suites.ExpertsSuite):
     device, backend = "cuda", "triton"
+
+    def dtypes_for(self, case):
+        # Each type and shape compiles seven kernels.
+        return self.dtypes if case.name == "ragged" else self.dtypes[:1]
 
 
 class TestDispatch(suites.DispatchSuite):
