@@ -53,6 +53,8 @@ def select_kv(
         _gather_op(selection.tensors(), selection.layout(), results, pool_address)
     else:
         _gather(selection, results, pool_address)
+        if out is not None:  # As the dispatcher would, for a backward pass that saved a buffer.
+            torch.autograd.graph.increment_version(out)
     return tuple(results)
 
 

@@ -1,30 +1,24 @@
-"""Launches the CUDA kernel in hopper/, and decides how to split a selection among its blocks."""
+"""Launches the CUDA kernel in hopper/."""
 
 import ctypes
 import functools
 import math
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from moekit.kernels.sparse_kv._hopper_plan import Plan, quickest
 from moekit.kernels.sparse_kv._selection import NativeSelection, Selection
 
 # As in hopper/layout.cuh.
 _RANK, _ROPE = 512, 64
-_HEADS, _TILE_ROWS = 64, 64
+_TILE_ROWS = 64
 _MAX_SEGMENTS, _MAX_SLOTS = 128, 18432
 
 _MIN_SEGMENT_ROWS = 8  # The period of the shared-memory swizzle.
 _MAX_CLUSTER = 8
 _ALIGNMENT = 16
-
-# Times in units of one tile's.
-_BLOCK_COST = 4.0
-_SECOND_KERNEL_COST = 2.0
-_PART_COST = 0.07
-_HEAD_COST = 0.04
 
 
 class _Problem(ctypes.Structure):
@@ -39,14 +33,6 @@ class _Problem(ctypes.Structure):
         ("is_bf16", ctypes.c_int32),
         ("scale_log2", ctypes.c_float),
     )
-
-
-class Plan(NamedTuple):
-    """`cluster` splits merge in shared memory; a second kernel merges several `clusters`."""
-
-    cluster: int
-    clusters: int
-    heads: int = _HEADS  # Of a thread block.
 
 
 @functools.cache
@@ -113,26 +99,7 @@ def obstacle(selection: Selection) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _plan(device: int, selections: int, group: int, tiles: int, max_split_tiles: int) -> Plan:
-    """The quickest way to run `selections` of `tiles` tiles, each for `group` query heads."""
-    resident = _resident_clusters(device)
-
-    def units(heads: int) -> int:
-        return selections * math.ceil(group / heads)
-
-    def cost(plan: Plan) -> tuple[float, int]:
-        splits = plan.cluster * plan.clusters
-        waves = math.ceil(units(plan.heads) * plan.clusters / resident[plan.cluster])
-        block = _BLOCK_COST + math.ceil(tiles / splits) + _HEAD_COST * plan.heads
-        second_kernel = _SECOND_KERNEL_COST + _PART_COST * plan.clusters
-        return waves * block + second_kernel * (plan.clusters > 1), splits * units(plan.heads)
-
-    plans = []
-    for heads in {min(group, most) for most in (16, 32, _HEADS)}:
-        for cluster, at_once in resident.items():
-            fewest = math.ceil(tiles / max_split_tiles / cluster)
-            counts = range(fewest, fewest + at_once // units(heads) + 1)
-            plans += [Plan(cluster, clusters, heads) for clusters in counts]
-    return min(plans, key=cost)
+    return quickest(_resident_clusters(device), selections, group, tiles, max_split_tiles)
 
 
 def attend(q: Tensor, selection: Selection, scale: float, plan: Plan | None = None) -> Tensor:

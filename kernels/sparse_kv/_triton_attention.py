@@ -128,13 +128,14 @@ def _configure(selection: Selection, group: int) -> Config:
     multiprocessors, shared_bytes = _limits(selection.device)
     rank, rope = _padded(selection.rank), _padded(selection.rope)
     heads = min(_padded(group), _MAX_SUMS // rank, 64)
+    # With few sums, two programs of four warps share a multiprocessor and hide each other's waits.
+    warps, rows, resident = (8, 64, 1) if heads * rank >= _MAX_SUMS else (4, 32, 2)
     # Room for the query, two tiles, and a tile's weights on their way between layouts.
-    rows = 64
     while rows > _MIN_DOT and (heads + 2 * rows) * (rank + rope) * 2 + 16384 > shared_bytes:
         rows //= 2
     units = selection.batch * selection.queries * selection.kv_heads * math.ceil(group / heads)
-    splits = max(1, min(multiprocessors // units, selection.rows_per_head // rows))
-    return Config(heads, rows, 8 if heads * rank >= _MAX_SUMS else 4, 2, splits)
+    splits = max(1, min(resident * multiprocessors // units, selection.rows_per_head // rows))
+    return Config(heads, rows, warps, 2, splits)
 
 
 def attend(q: Tensor, selection: Selection, scale: float, config: Config | None = None) -> Tensor:

@@ -2,8 +2,6 @@
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,12 +10,7 @@ from moekit.kernels.sparse_kv._selection import Selection
 from moekit.kernels.sparse_kv._triton_rows import cache_rows, slot_blocks
 
 _MAX_COLUMNS = tl.constexpr(512)
-
-
-class Config(NamedTuple):
-    elements: int = 4096  # Of the latent part that a program holds at once.
-    warps: int = 4
-    load_policy: str = ""
+_PROGRAM_ELEMENTS = 2048  # Of the latent part.
 
 
 @triton.jit(do_not_specialize=["all_queries", "queries", "max_pages", "pages"])
@@ -27,7 +20,7 @@ def _gather(
     PAGE_SIZE: tl.constexpr, BLOCK_LEN: tl.constexpr, KV_HEADS: tl.constexpr,
     FRONT: tl.constexpr, CHOSEN: tl.constexpr, NEAR: tl.constexpr,
     RANK: tl.constexpr, ROPE: tl.constexpr, RANK_COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr,
-    RUN: tl.constexpr, ROWS: tl.constexpr, LOAD: tl.constexpr,
+    RUN: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     head_rows: tl.constexpr = (FRONT + CHOSEN + NEAR) * BLOCK_LEN
     head_programs: tl.constexpr = (head_rows + ROWS - 1) // ROWS
@@ -71,8 +64,8 @@ def _gather(
             column = left + tl.arange(0, RANK_COLUMNS)[None, :]
             rope_column = left + tl.arange(0, ROPE_COLUMNS)[None, :]
             in_latent, in_rope = column < RANK, rope_column < ROPE
-            latents = tl.load(latent + column, real & in_latent, 0.0, eviction_policy=LOAD)
-            ropes = tl.load(rope + rope_column, real & in_rope, 0.0, eviction_policy=LOAD)
+            latents = tl.load(latent + column, real & in_latent, 0.0)
+            ropes = tl.load(rope + rope_column, real & in_rope, 0.0)
             tl.store(value + column, latents, wanted & in_latent)
             tl.store(key + column, latents, wanted & in_latent)
             tl.store(key + RANK + rope_column, ropes, wanted & in_rope)
@@ -90,14 +83,12 @@ def gather(
     v: Tensor,
     lengths: Tensor,
     positions: Tensor | None = None,
-    *,
-    config: Config = Config(),  # noqa: B008
 ) -> None:
     if selection.rows == 0:
         lengths.zero_()
         return
     rank_columns, rope_columns = _columns(selection.rank), _columns(selection.rope)
-    rows = config.elements // max(rank_columns, rope_columns, 32)
+    rows = _PROGRAM_ELEMENTS // max(rank_columns, rope_columns, 32)
     all_queries = selection.batch * selection.queries
     programs = all_queries * (1 + selection.kv_heads * -(-selection.rows_per_head // rows))
     _gather[(programs,)](
@@ -107,6 +98,5 @@ def gather(
         selection.page_size, selection.block_len, selection.kv_heads,
         selection.front, selection.chosen, selection.near,
         selection.rank, selection.rope, rank_columns, rope_columns,
-        selection.run_rows, rows, config.load_policy,
-        num_warps=config.warps,
+        selection.run_rows, rows,
     )  # fmt: skip

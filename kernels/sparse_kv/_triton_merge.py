@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_COLUMNS = 128
-_PARTS = 16
+_PROGRAM_ELEMENTS = 1024
+_MAX_PARTS = 16  # That a program reads at once.
 
 
 @triton.jit(do_not_specialize=["parts", "rows"])
@@ -36,5 +36,7 @@ def _merge(
 def merge(partial: Tensor, log_sum: Tensor, out: Tensor) -> None:
     """`partial` is `[parts, rows, rank]`, and `log_sum` the log2 of each softmax denominator."""
     parts, rows, rank = partial.shape
-    grid = (rows, -(-rank // _COLUMNS))
-    _merge[grid](partial, log_sum, out, parts, rows, rank, _COLUMNS, _PARTS, num_warps=2)
+    at_once = min(1 << (parts - 1).bit_length(), _MAX_PARTS)
+    columns = _PROGRAM_ELEMENTS // at_once
+    grid = (rows, -(-rank // columns))
+    _merge[grid](partial, log_sum, out, parts, rows, rank, columns, at_once, num_warps=2)

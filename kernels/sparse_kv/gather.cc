@@ -151,7 +151,8 @@ void gather(ThreadPool& pool, const Selection& selection, const Cache& latent, c
   const int64_t copy_tasks = (rows + task_rows - 1) / task_rows;
   pool.for_each(copy_tasks + queries, [&](int64_t task, int) {
     if (task < copy_tasks) {
-      copy_rows(copy, selection, latent, rope, out, task * task_rows, std::min((task + 1) * task_rows, rows));
+      copy_rows(copy, selection, latent, rope, out, task * task_rows,
+                std::min((task + 1) * task_rows, rows));
     } else {
       out.lengths[task - copy_tasks] = count_real_rows(selection, task - copy_tasks);
     }

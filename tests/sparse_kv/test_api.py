@@ -112,6 +112,17 @@ def test_a_gradient_is_never_silently_lost(problem):
         select_kv(*problem.tensors, **problem.options)
 
 
+def test_autograd_notices_an_overwritten_buffer(problem):
+    out = select_kv(*problem.tensors, **problem.options)
+    loss = (out[0] * torch.ones((), requires_grad=True)).sum()
+    select_kv(*problem.tensors, **problem.options, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        out = select_kv(*problem.tensors, **problem.options)
+        problem.check_gather(select_kv(*problem.tensors, **problem.options, out=out))
+
+
 def test_meta_tensors_give_shapes(problem):
     tensors = [tensor.to("meta") for tensor in problem.tensors]
     assert select_kv(*tensors, **problem.options)[0].shape == (192, 80)

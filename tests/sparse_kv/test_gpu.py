@@ -107,7 +107,11 @@ class TestHopperAttention(FusedSuite):
             self.backend = None
 
     @pytest.mark.parametrize("block_len", [8, 32, 64, 192])
-    @pytest.mark.parametrize("plan", [(1, 1), (2, 1), (3, 1, 32), (7, 1), (1, 1, 16), (8, 1, 16), (3, 2, 16), (1, 5), (4, 9)], ids=str)
+    @pytest.mark.parametrize(
+        "plan",
+        [(1, 1), (2, 1), (3, 1, 32), (7, 1), (1, 1, 16), (8, 1, 16), (3, 2, 16), (1, 5), (4, 9)],
+        ids=str,
+    )
     def test_every_way_to_split(self, plan, block_len):
         sizes = {"block_len": block_len, "page_size": 64, "slots": 960 // block_len}
         problem = self.draw(lengths=[1900, 333], queries=2, kv_heads=2, holes=True, **sizes)

@@ -11,9 +11,9 @@ namespace moekit::sparse_kv {
 
 constexpr int kRank = 512;
 constexpr int kRope = 64;
-constexpr int kHeads = 64;     // Query heads of a thread block: the height of a wgmma.
+constexpr int kHeads = 64;        // Query heads of a thread block: the height of a wgmma.
 constexpr int kNarrowHeads = 16;  // The height of an mma.
-constexpr int kTileRows = 64;  // Tokens of a tile.
+constexpr int kTileRows = 64;     // Tokens of a tile.
 constexpr int kStages = 3;
 constexpr int kWarpgroup = 128;
 constexpr int kThreads = 3 * kWarpgroup;
@@ -28,7 +28,8 @@ constexpr int kMaxCluster = 8;
 //   rows 56..63  | columns 0..63 | 64..127 | ... | 448..511 |
 //   | rows 0..7 | 8..15 | ... | 56..63 |                           rope, later the softmax weights
 //
-// so that neighbouring rows of the cache arrive as one box, in the order in which memory holds them.
+// so that neighbouring rows of the cache arrive as one box, in the order in which memory holds
+// them.
 constexpr int kAtomRows = 8;
 constexpr int kAtomColumns = 64;
 constexpr int kAtomRowBytes = 128;
@@ -129,7 +130,7 @@ struct Shared {
     Share shares[kHeads + kMaxCluster];  // After the last tile, by split and owned head.
   };
   union {
-    uint8_t q_rope[kRopeBytes];                   // Of the wide kernel.
+    uint8_t q_rope[kRopeBytes];                 // Of the wide kernel.
     float4 by_warp[kStages + 1][kNarrowHeads];  // Of the narrow one: maxima by stage, then sums.
   };
   uint4 q_tail[2][kHeads];      // The last 16 latent columns, for which the registers have no room.

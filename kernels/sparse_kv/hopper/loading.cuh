@@ -6,8 +6,8 @@
 
 namespace moekit::sparse_kv {
 
-// Writes every slot's block to `blocks`. Called by both value warpgroups. Returns how many tokens of
-// its sequence the query sees.
+// Writes every slot's block to `blocks`. Called by both value warpgroups. Returns how many tokens
+// of its sequence the query sees.
 __device__ inline int64_t list_blocks(const Job& job, const Work& work, Shared& shared,
                                       int thread) {
   const Selection& selection = job.selection;
@@ -137,7 +137,8 @@ __device__ inline void start_loading(const Job& job, const Maps& maps, const Wor
 __device__ inline void replace_tile(const Job& job, const Maps& maps, const Work& work,
                                     Shared& shared, int tile, int stage) {
   ptx::sync<kValueGroups, kValueThreads>();
-  if (threadIdx.x == kWarpgroup) request_tile(job, maps, work.kv_head, shared, tile + kStages, stage);
+  if (threadIdx.x == kWarpgroup)
+    request_tile(job, maps, work.kv_head, shared, tile + kStages, stage);
   __syncwarp();
 }
 

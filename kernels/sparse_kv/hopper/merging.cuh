@@ -1,4 +1,5 @@
-// The splits of a cluster send each head's result to the block that owns that head, which merges them.
+// The splits of a cluster send each head's result to the block that owns that head, which merges
+// them.
 //
 // A thread sends four values of a row at once, so each 16 columns of a share are in the order
 // 0 1 8 9 | 2 3 10 11 | 4 5 12 13 | 6 7 14 15.
@@ -16,7 +17,8 @@ __device__ inline int owned_heads(const Job& job, const Work& work) {
 }
 
 __device__ inline int bytes_to_receive(const Job& job, const Work& work) {
-  return (job.cluster - 1) * owned_heads(job, work) * (sizeof(Share::sums) + sizeof(Share::softmax));
+  return (job.cluster - 1) * owned_heads(job, work) *
+         (sizeof(Share::sums) + sizeof(Share::softmax));
 }
 
 // The shares replace the tiles, here and in the other blocks. Called by every thread.
@@ -78,7 +80,8 @@ __device__ void merge_heads(const Job& job, Shared& shared) {
   constexpr int kHeadSteps = kRank / (128 * kPieces);
   const Work work(job);
   const Selection& selection = job.selection;
-  const int64_t rows = int64_t{selection.batch * selection.queries * selection.kv_heads} * job.group;
+  const int64_t rows =
+      int64_t{selection.batch * selection.queries * selection.kv_heads} * job.group;
   const int64_t first_row = work.part * rows + work.first_row + work.rank * job.owned_heads;
   const int lane = threadIdx.x % 32, steps = owned_heads(job, work) * kHeadSteps;
   const int lane_column = lane / 4 * 16 + lane % 2 * 8 + lane / 2 % 2 * 4;

@@ -112,7 +112,8 @@ __device__ inline void send(uint32_t to, float4 value, uint32_t barrier) {
 __device__ inline void send(uint32_t to, float2 value, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
-          "r"(to), "f"(value.x), "f"(value.y), "r"(barrier)
+          "r"(to),
+      "f"(value.x), "f"(value.y), "r"(barrier)
       : "memory");
 }
 
@@ -187,8 +188,8 @@ __device__ float2 unpack(uint32_t pair) {
   }
 }
 
-// Describes a wgmma operand made of swizzled atoms: 1024 bytes from one to the next along a row, and
-// `band_bytes` from eight rows to the next eight.
+// Describes a wgmma operand made of swizzled atoms: 1024 bytes from one to the next along a row,
+// and `band_bytes` from eight rows to the next eight.
 __device__ inline uint64_t operand(uint32_t start, uint64_t band_bytes) {
   return 1ull << 62 | band_bytes >> 4 << 32 | uint64_t{1024 >> 4} << 16 | (start & 0x3ffff) >> 4;
 }

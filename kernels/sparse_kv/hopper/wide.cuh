@@ -31,7 +31,8 @@ __device__ inline void load_query(const Job& job, const Work& work, Shared& shar
       if (atom == kLatentAtoms - 1 && piece >= 6) to = ptx::address(&shared.q_tail[piece % 2][row]);
       ptx::copy_16(to, from + atom * kAtomColumns, real);
     }
-    ptx::copy_16(ptx::address(shared.q_rope) + swizzled(row, piece, kAtomBytes), from + kRank, real);
+    ptx::copy_16(ptx::address(shared.q_rope) + swizzled(row, piece, kAtomBytes), from + kRank,
+                 real);
   }
   ptx::wait_for_copies();
   ptx::sync<kScoreGroup, kWarpgroup>();
