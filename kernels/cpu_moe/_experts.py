@@ -131,7 +131,7 @@ class CpuExperts:
             y = torch.ops.moekit.cpu_experts(*inputs) if out is None else out
         else:
             y = self._run(x, expert_ids, routing_weights, out, accumulate)
-        if (x.requires_grad or routing_weights.requires_grad) and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and (x.requires_grad or routing_weights.requires_grad):
             y = _op.NoGradient.apply(y, x, routing_weights)
         return y
 
@@ -169,8 +169,18 @@ class CpuExperts:
     def _bind(self, *arguments: Any) -> _call.Call:
         return _call.bind(self._packed.spec.hidden_size, self._max_len, *arguments)
 
-    def _run(self, *arguments: Any) -> torch.Tensor:
-        call = self._bind(*arguments)
+    def _run(
+        self, x: Any, ids: Any, weights: Any, out: torch.Tensor | None, accumulate: bool
+    ) -> torch.Tensor:
+        if out is None and not accumulate and type(x) is torch.Tensor and x.is_cpu:
+            y = torch.empty_like(x)
+            if self._direct_call(x, ids, weights, y, False):
+                return y
+        elif type(out) is torch.Tensor and not out.requires_grad:
+            if self._direct_call(x, ids, weights, out, bool(accumulate)):
+                torch.autograd.graph.increment_version(out)
+                return out
+        call = self._bind(x, ids, weights, out, accumulate)
         self._packed.native.forward(call.arguments, self._tiles)
         return call.out
 
@@ -193,6 +203,9 @@ class CpuExperts:
         if not isinstance(tiling, Tiling):
             raise TypeError(f"tiling must be a Tiling, got {tiling!r}")
         self._tiling, self._tiles = tiling, _native.Tiling(*dataclasses.astuple(tiling))
+        self._direct_call = self._packed.native.direct_call(
+            torch.Tensor, self._max_len, self._tiles
+        )
 
     @property
     def resolved_tiling(self) -> Tiling:

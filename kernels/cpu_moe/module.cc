@@ -9,6 +9,7 @@
 
 #include "kernels/cpu_moe/ceilings.h"
 #include "kernels/cpu_moe/cpu.h"
+#include "kernels/cpu_moe/direct_call.h"
 #include "kernels/cpu_moe/forward.h"
 
 namespace moekit::cpu_moe {
@@ -58,6 +59,22 @@ struct HostCall {
     if (error) std::rethrow_exception(std::exchange(error, nullptr));
   }
 };
+
+// Returns a function of (x, ids, weights, out, accumulate) that runs the layer and returns true, or
+// does nothing and returns false.
+py::cpp_function direct_call(std::shared_ptr<const Layer> layer, py::handle tensor_type,
+                             int max_len, const Tiling& tiling) {
+  return [=, reader = TensorReader(tensor_type.ptr())](
+             py::handle x, py::handle ids, py::handle weights, py::handle out, bool accumulate) {
+    Call call{nullptr, nullptr, {}, {}, accumulate, max_len, tiling};
+    if (!reader.bind(call, layer->spec.hidden, x.ptr(), ids.ptr(), weights.ptr(), out.ptr())) {
+      return false;
+    }
+    py::gil_scoped_release released;
+    forward(*layer, call);
+    return true;
+  };
+}
 
 void bind_machine(py::module_& m) {
   m.def("paths", [] {
@@ -159,6 +176,7 @@ void bind_layer(py::module_& m) {
       .def("isa", [](const Layer& layer) { return layer.path.name; })
       .def("nbytes", &Layer::nbytes)
       .def("placement", &placement)
+      .def("direct_call", &direct_call)
       .def("resolve", [](const Layer& layer, Tiling tiling) { return resolve(tiling, layer); })
       .def("pack_floats", &pack_floats, WithoutGil())
       .def("pack_groups", &pack_groups, WithoutGil())

@@ -23,6 +23,7 @@ NATIVE = {
         "ceilings.h",
         "codebook.h",
         "cpu.h",
+        "direct_call.h",
         "forward.h",
         "group4.h",
         "half.h",

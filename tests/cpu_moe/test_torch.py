@@ -33,6 +33,15 @@ def test_a_backward_pass_fails_rather_than_skips_the_experts(given_out):
         (x + y).sum().backward()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_plain_call_skips_the_python_checks_and_gives_the_same_bits(dtype):
+    layer = random_layer()
+    x, ids, weights = (tensor[2:8].unflatten(0, (2, 3)) for tensor in random_inputs(layer))
+    inputs, out = (x.to(dtype), ids.int(), weights.to(dtype)), torch.empty(x.shape, dtype=dtype)
+    assert layer._direct_call(*inputs, out, False)
+    assert_same_bits(out, layer.submit(*inputs).result())
+
+
 def test_calls_between_torchs_parallel_ops():
     before = torch.get_num_threads()
     expected_layer, layer = random_layer(pool=CpuPool(1)), random_layer(pool=CpuPool(2))
