@@ -176,10 +176,13 @@ class CpuExperts:
             y = torch.empty_like(x)
             if self._direct_call(x, ids, weights, y, False):
                 return y
-        elif type(out) is torch.Tensor and not out.requires_grad:
-            if self._direct_call(x, ids, weights, out, bool(accumulate)):
-                torch.autograd.graph.increment_version(out)
-                return out
+        elif (
+            type(out) is torch.Tensor
+            and not out.requires_grad
+            and self._direct_call(x, ids, weights, out, bool(accumulate))
+        ):
+            torch.autograd.graph.increment_version(out)
+            return out
         call = self._bind(x, ids, weights, out, accumulate)
         self._packed.native.forward(call.arguments, self._tiles)
         return call.out
