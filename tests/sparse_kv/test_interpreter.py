@@ -30,6 +30,11 @@ def loop_bounds_from_tensors(monkeypatch):
 
 
 class TestGather(suites.GatherSuite):
+    @pytest.fixture(autouse=True)
+    def fewer_programs(self, monkeypatch):
+        """The interpreter's time goes by programs, not by bytes."""
+        monkeypatch.setattr(_triton_gather, "_PROGRAM_ELEMENTS", 16 * 512)
+
     def gather(self, problem, out=None):
         selection = Selection(*problem.tensors, *problem.options.values())
         results = _api._outputs(selection, out, with_positions=True)
