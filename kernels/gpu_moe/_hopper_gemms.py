@@ -6,7 +6,7 @@ from torch import Tensor
 from moekit.kernels.gpu_moe._library import ACTIVATIONS, DTYPES, address, call, dense
 from moekit.kernels.gpu_moe._routing import Routing
 
-_TILE_COLUMNS = 256  # kTileN in cuda/hopper_gemm.cuh
+_TILE_COLUMNS = 256  # kTileN in cuda/hopper_tiles.cuh
 
 
 def up(

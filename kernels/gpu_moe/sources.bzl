@@ -14,8 +14,10 @@ CUDA = {
         "cuda/activation.cuh",
         "cuda/common.cuh",
         "cuda/hopper_gemm.cuh",
+        "cuda/hopper_load.cuh",
         "cuda/hopper_ptx.cuh",
         "cuda/hopper_store.cuh",
+        "cuda/hopper_tiles.cuh",
         "cuda/tensor_map.cuh",
     ],
     # wgmma exists only in sm_90a, whose machine code every sm_90 GPU runs.

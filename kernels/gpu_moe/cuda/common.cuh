@@ -136,11 +136,14 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shar
 template <typename Body>
 const char* on_device(int device, Body body) {
   thread_local char message[256];
+  thread_local int last_set = -1;
   int previous = device;
   const char* error = nullptr;
   try {
     check(cudaGetDevice(&previous));
-    check(cudaSetDevice(device));  // Even if equal: a new thread has no context until this call.
+    // A new thread has no context until this call, even if its device is the right one.
+    if (previous != device || last_set != device) check(cudaSetDevice(device));
+    last_set = device;
     body();
   } catch (const std::exception& exception) {
     std::snprintf(message, sizeof message, "%s", exception.what());

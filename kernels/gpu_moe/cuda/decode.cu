@@ -8,7 +8,10 @@ namespace {
 constexpr int kVector = 8;  // elements in a uint4
 constexpr int kUpWarps = 4;
 constexpr int kDownThreads = 256;
-constexpr int kDownRows = 4;
+constexpr int kDownRows = 2;
+// Vectors of each row that a thread loads before it uses the first.
+constexpr int kUpBatch = 4;
+constexpr int kDownBatch = 3;
 
 template <typename T>
 struct Layer {
@@ -39,7 +42,7 @@ __device__ __forceinline__ float dot(uint4 left, uint4 right, float sum) {
 
 // A warp for each slot and intermediate column.
 template <typename T, int kActivation>
-__global__ void __launch_bounds__(kUpWarps* kWarp) up_kernel(Layer<T> layer) {
+__global__ void __launch_bounds__(kUpWarps* kWarp, 8) up_kernel(Layer<T> layer) {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
@@ -52,15 +55,21 @@ __global__ void __launch_bounds__(kUpWarps* kWarp) up_kernel(Layer<T> layer) {
   const uint4* up_weights = gate_weights + int64_t{layer.width} * vectors;
   const uint4* x = layer.x + int64_t{slot / layer.top_k} * vectors;
   float gate = 0.0f, up = 0.0f;
-  for (int first = threadIdx.x % kWarp; first < vectors; first += 2 * kWarp) {
-    const int second = first + kWarp;
-    const bool both = second < vectors;
-    const uint4 gate0 = __ldcs(gate_weights + first), up0 = __ldcs(up_weights + first);
-    const uint4 gate1 = both ? __ldcs(gate_weights + second) : uint4{};
-    const uint4 up1 = both ? __ldcs(up_weights + second) : uint4{};
-    const uint4 x0 = __ldg(x + first), x1 = both ? __ldg(x + second) : uint4{};
-    gate = dot<T>(gate1, x1, dot<T>(gate0, x0, gate));
-    up = dot<T>(up1, x1, dot<T>(up0, x0, up));
+  for (int first = threadIdx.x % kWarp; first < vectors; first += kUpBatch * kWarp) {
+    uint4 gates[kUpBatch], ups[kUpBatch];
+#pragma unroll
+    for (int i = 0; i < kUpBatch; ++i) {
+      const int at = first + i * kWarp;
+      gates[i] = at < vectors ? __ldcs(gate_weights + at) : uint4{};
+      ups[i] = at < vectors ? __ldcs(up_weights + at) : uint4{};
+    }
+#pragma unroll
+    for (int i = 0; i < kUpBatch; ++i) {
+      const int at = first + i * kWarp;
+      const uint4 input = at < vectors ? __ldg(x + at) : uint4{};
+      gate = dot<T>(gates[i], input, gate);
+      up = dot<T>(ups[i], input, up);
+    }
   }
   gate = lane_sum(gate);
   up = lane_sum(up);
@@ -74,7 +83,7 @@ __global__ void __launch_bounds__(kUpWarps* kWarp) up_kernel(Layer<T> layer) {
 
 // A block for each token and `kDownRows` outputs; it sums over all of the token's experts.
 template <typename T>
-__global__ void __launch_bounds__(kDownThreads) down_kernel(Layer<T> layer) {
+__global__ void __launch_bounds__(kDownThreads, 4) down_kernel(Layer<T> layer) {
   __shared__ float warp_sums[kDownThreads / kWarp][kDownRows];
   const int blocks_per_token = layer.hidden_size / kDownRows, token = blockIdx.x / blocks_per_token;
   const int first_row = blockIdx.x % blocks_per_token * kDownRows;
@@ -83,30 +92,41 @@ __global__ void __launch_bounds__(kDownThreads) down_kernel(Layer<T> layer) {
     return layer.down + (int64_t{expert} * layer.hidden_size + first_row) * vectors;
   };
 
-#if __CUDA_ARCH__ >= 900
-  // This kernel starts while the first drains, and keeps the memory busy in the gap between them.
-  for (int choice = threadIdx.x; choice < layer.top_k; choice += kDownThreads) {
-    const int expert = layer.ids[first_slot + choice];
-    if (expert == layer.ids.experts) continue;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(rows_of(expert)),
-                 "r"(min(kDownRows * vectors, 512) * 16));
-  }
-  cudaGridDependencySynchronize();
-#endif
-
-  const uint4* hidden = reinterpret_cast<const uint4*>(layer.hidden) + int64_t{first_slot} * vectors;
+  const uint4* hidden =
+      reinterpret_cast<const uint4*>(layer.hidden) + int64_t{first_slot} * vectors;
+  const int items = layer.top_k * vectors;
   float sums[kDownRows] = {};
-  for (int item = threadIdx.x; item < layer.top_k * vectors; item += kDownThreads) {
-    const int slot = first_slot + item / vectors, expert = layer.ids[slot];
-    if (expert == layer.ids.experts) continue;
-    const uint4* source = rows_of(expert) + item % vectors;
-    uint4 rows[kDownRows];
+  for (int first = 0; first < items; first += kDownBatch * kDownThreads) {
+    uint4 rows[kDownBatch][kDownRows];
+    float weights[kDownBatch];
+    int experts[kDownBatch];
 #pragma unroll
-    for (int row = 0; row < kDownRows; ++row) rows[row] = __ldcs(source + row * vectors);
-    const uint4 input = hidden[item];
-    const float weight = layer.weights[slot];
+    for (int i = 0; i < kDownBatch; ++i) {
+      const int item = first + i * kDownThreads + threadIdx.x, slot = first_slot + item / vectors;
+      experts[i] = item < items ? layer.ids[slot] : layer.ids.experts;
+      weights[i] = item < items ? layer.weights[slot] : 0.0f;
+    }
 #pragma unroll
-    for (int row = 0; row < kDownRows; ++row) sums[row] += weight * dot<T>(rows[row], input, 0.0f);
+    for (int i = 0; i < kDownBatch; ++i) {
+      if (experts[i] == layer.ids.experts) continue;
+      const uint4* source =
+          rows_of(experts[i]) + (first + i * kDownThreads + threadIdx.x) % vectors;
+#pragma unroll
+      for (int row = 0; row < kDownRows; ++row) rows[i][row] = __ldcs(source + row * vectors);
+    }
+#if __CUDA_ARCH__ >= 900
+    // This kernel starts while the first drains, so the loads above fill the gap between them.
+    if (first == 0) cudaGridDependencySynchronize();
+#endif
+#pragma unroll
+    for (int i = 0; i < kDownBatch; ++i) {
+      if (experts[i] == layer.ids.experts) continue;
+      const uint4 input = hidden[first + i * kDownThreads + threadIdx.x];
+#pragma unroll
+      for (int row = 0; row < kDownRows; ++row) {
+        sums[row] += weights[i] * dot<T>(rows[i][row], input, 0.0f);
+      }
+    }
   }
 #pragma unroll
   for (int row = 0; row < kDownRows; ++row) {

@@ -7,11 +7,11 @@
 namespace moekit {
 namespace {
 
-constexpr int kChunks = kTileN / kBoxColumns;
 constexpr int kSumThreads = 256;
 
 struct Tensors {
-  CUtensorMap results[3];  // the gradients of the gate and of up, and the weighted activations
+  uint4* d_pre;
+  uint4* weighted;
   const uint4* pre;  // laid out by hopper_up.cu
   Floats weights;
   float* partial_dots;  // [n_tiles, slots], by slot
@@ -27,28 +27,22 @@ struct ActivationGrad {
   Operands operands;
   Tensors tensors;
 
-  __device__ __forceinline__ const uint4* pre_at(const Tile& tile, int row, int column) const {
-    return tensors.pre + (int64_t{tile.start + row} * tensors.width + column) / 4;
-  }
-
-  __device__ __forceinline__ void prefetch(const Tile& tile) const {
-    const int lane = threadIdx.x % kWarp, row = warp_row(tile) + lane, first = tile.n * kTileN;
-    if (lane < kWarpRows && row < tile.count) {
-      ptx::prefetch_l2(pre_at(tile, row, first), 4 * min(kTileN, tensors.width - first));
-    }
-    __syncwarp();
-  }
-
-  // Loads 16 columns of this lane's upper or lower row.
-  __device__ __forceinline__ uint4 load(const Tile& tile, int half, int column) const {
-    const int row = lane_row(tile, half);
-    const bool is_real = row < tile.count && column < tensors.width;
-    return is_real ? __ldcs(pre_at(tile, row, column) + threadIdx.x % 4) : uint4{};
-  }
-
   __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
-    const int first = tile.n * kTileN;
-    if (warp_row(tile) >= tile.count) return;
+    const int rows = tile.count - warp_row(tile), first = tile.n * kTileN;
+    if (rows <= 0) return;
+    const int lane = threadIdx.x % kWarp, stride = tensors.width / 8;  // in 16-byte pieces
+    const uint4* pre =
+        tensors.pre + int64_t{tile.start + lane_row(tile, 0)} * 2 * stride + first / 4 + lane % 4;
+    const int64_t row_start = int64_t{tile.start + warp_row(tile) + lane / 8} * stride;
+    uint4* d_pre = tensors.d_pre + 2 * row_start + first / 8 + lane % 8;
+    uint4* weighted = tensors.weighted + row_start + first / 8 + lane % 8;
+    int columns = min(kTileN, tensors.width - first);  // that are left
+    // Loads a group of 16 columns of this lane's upper or lower row.
+    const auto load = [&](int half, int group) {
+      const bool is_real = lane / 4 + 8 * half < rows && 16 * group < columns;
+      return is_real ? __ldcs(pre + half * 16 * stride + 4 * group) : uint4{};
+    };
+
     uint4 saved[2][4];
     int slots[2];
     float scales[2], dots[2] = {};
@@ -57,36 +51,54 @@ struct ActivationGrad {
       const int row = lane_row(tile, half);
       slots[half] = row < tile.count ? operands.routing.order[tile.start + row] : -1;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) saved[half][i] = load(tile, half, first + 16 * i);
+      for (int group = 0; group < 4; ++group) saved[half][group] = load(half, group);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       scales[half] = slots[half] < 0 ? 0.0f : tensors.weights[slots[half]];
     }
 
-    // Eight rows at a time, because three results of sixteen would not fit in the registers.
+    // A real loop, which shifts the sums down each turn: unrolled, the registers spill.
+#pragma unroll 1
+    for (; columns > 0; columns -= kBoxColumns, pre += 16, d_pre += 8, weighted += 8) {
 #pragma unroll
-    for (int part = 0; part < 2 * kChunks; ++part) {
-      const int half = part % 2, index = part / 2, column = first + index * kBoxColumns;
-      const float scale = scales[half];
-      uint32_t results[3][8];
+      for (int half = 0; half < 2; ++half) {
+        __syncwarp();
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        uint4& piece = saved[half][i / 2];
-        const float2 gate = unpack<T>(i % 2 ? piece.y : piece.x);
-        const float2 up = unpack<T>(i % 2 ? piece.w : piece.z);
-        const Activated low = activate<kActivation>(gate.x, up.x);
-        const Activated high = activate<kActivation>(gate.y, up.y);
-        const float* d = sums + 32 * index + 4 * i + 2 * half;
-        dots[half] = fmaf(d[1], high.value, fmaf(d[0], low.value, dots[half]));
-        results[0][i] = pack<T>(scale * d[0] * low.by_gate, scale * d[1] * high.by_gate);
-        results[1][i] = pack<T>(scale * d[0] * low.by_up, scale * d[1] * high.by_up);
-        results[2][i] = pack<T>(scale * low.value, scale * high.value);
-        // Refilled as soon as it is used up, two parts ahead of its next use.
-        if (i % 2 && index + 1 < kChunks) piece = load(tile, half, column + kBoxColumns + i / 2 * 16);
+        for (int side = 0; side < 2; ++side) {
+          uint32_t results[3][4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const int group = 2 * side + i / 2;
+            uint4& piece = saved[half][group];
+            const float2 gate = unpack<T>(i % 2 ? piece.y : piece.x);
+            const float2 up = unpack<T>(i % 2 ? piece.w : piece.z);
+            // Refilled as soon as it is used up, a whole turn ahead of its next use.
+            if (i % 2) piece = load(half, group + 4);
+            const Activated low = activate<kActivation>(gate.x, up.x);
+            const Activated high = activate<kActivation>(gate.y, up.y);
+            const float *d = sums + 16 * side + 4 * i + 2 * half, scale = scales[half];
+            dots[half] = fmaf(d[1], high.value, fmaf(d[0], low.value, dots[half]));
+            results[0][i] = pack<T>(scale * d[0] * low.by_gate, scale * d[1] * high.by_gate);
+            results[1][i] = pack<T>(scale * d[0] * low.by_up, scale * d[1] * high.by_up);
+            results[2][i] = pack<T>(scale * low.value, scale * high.value);
+          }
+#pragma unroll
+          for (int box = 0; box < 3; ++box) store.put(box, side, results[box]);
+        }
+        __syncwarp();
+#pragma unroll
+        for (int part = 0; part < 2; ++part) {
+          const int row = 8 * half + 4 * part;
+          if (row + lane / 8 < rows && lane % 8 * 8 < columns) {
+            d_pre[2 * row * stride] = store.get(0, part);
+            d_pre[(2 * row + 1) * stride] = store.get(1, part);
+            weighted[row * stride] = store.get(2, part);
+          }
+        }
       }
-      store.half_rows(results, tensors.results,
-                      {column, warp_row(tile) + 8 * half, tile.start, tile.count});
+#pragma unroll
+      for (int i = 0; i < 96; ++i) sums[i] = sums[i + 32];
     }
 
 #pragma unroll
@@ -99,7 +111,8 @@ struct ActivationGrad {
   }
 };
 
-__global__ void sum_dots_kernel(const float* partial_dots, int parts, Routing routing, Floats sums) {
+__global__ void sum_dots_kernel(const float* partial_dots, int parts, Routing routing,
+                                Floats sums) {
   const int slot = blockIdx.x * kSumThreads + threadIdx.x;
   if (slot >= routing.slots) return;
   float sum = 0.0f;
@@ -113,7 +126,7 @@ __global__ void sum_dots_kernel(const float* partial_dots, int parts, Routing ro
 
 MOEKIT_EXPORT moekit_activation_grad(int device, cudaStream_t stream, const void* dy,
                                      const void* down, const uint4* pre, void* weights, int* table,
-                                     uint16_t* d_pre, void* weighted, float* partial_dots,
+                                     uint4* d_pre, uint4* weighted, float* partial_dots,
                                      void* d_weights, int dtype, int weights_dtype, int activation,
                                      int slots, int experts, int hidden_size, int width) {
   return on_device(device, [&] {
@@ -123,13 +136,7 @@ MOEKIT_EXPORT moekit_activation_grad(int device, cudaStream_t stream, const void
                             hidden_size,
                             ceil_div(width, kTileN),
                             Routing(table, slots, experts)};
-    const Tensors tensors{{ragged_map(d_pre, width, 2 * width, kWarpRows / 2),
-                          ragged_map(d_pre + width, width, 2 * width, kWarpRows / 2),
-                          ragged_map(weighted, width, width, kWarpRows / 2)},
-                          pre,
-                          {weights, weights_dtype},
-                          partial_dots,
-                          width};
+    const Tensors tensors{d_pre, weighted, pre, {weights, weights_dtype}, partial_dots, width};
     with_half_type(dtype, [&](auto element) {
       using T = decltype(element);
       with_activation(activation, [&](auto kind) {

@@ -18,17 +18,17 @@ struct Project {
   const T* bias;
   int width;
 
-  __device__ void prefetch(const Tile&) const {}
-
   __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
     const int first = tile.n * kTileN, row = warp_row(tile);
     if (row >= tile.count) return;
-    if (bias) add_bias<T, 0, kTileN>(sums, bias + int64_t{tile.expert} * width + first, width - first);
+    if (bias)
+      add_bias<T, 0, kTileN>(sums, bias + int64_t{tile.expert} * width + first, width - first);
 #pragma unroll
     for (int index = 0; index < kChunks; ++index) {
       Chunk chunk;
       pack_chunk<T>(sums, index, chunk);
-      store.rows(chunk, result, ptx::InRows{first + index * kBoxColumns, row, tile.start, tile.count});
+      store.rows(chunk, result,
+                 ptx::InRows{first + index * kBoxColumns, row, tile.start, tile.count});
     }
   }
 };
@@ -42,8 +42,6 @@ struct WeightGrad {
 
   Operands operands;
   CUtensorMap result;
-
-  __device__ void prefetch(const Tile&) const {}
 
   __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
 #pragma unroll
@@ -67,8 +65,8 @@ MOEKIT_EXPORT moekit_project(int device, cudaStream_t stream, const void* inputs
                              int dtype, int transpose, int slots, int experts, int depth,
                              int width) {
   return on_device(device, [&] {
-    const Operands operands{ragged_map(inputs, depth, depth, kTileM),
-                            transpose ? stack_map(weights, experts, width, depth, kTileN)
+    const Operands operands{ragged_map(inputs, depth, depth, kGroupRows),
+                            transpose ? stack_map(weights, experts, width, depth, kTileN / 2)
                                       : stack_map(weights, experts, depth, width, kTileK),
                             nullptr,
                             depth,

@@ -14,6 +14,28 @@ __device__ __forceinline__ void sync_threads(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
+// Every thread of the cluster takes part. It orders the set-up of barriers, and no other memory.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster;\n"
+      "barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::
+          : "memory");
+}
+
+// True in one lane of the warp, in a way that lets the compiler issue a copy without a loop.
+__device__ __forceinline__ bool elect() {
+  int chosen;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}"
+               : "=r"(chosen));
+  return chosen;
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+__device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
 // Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
 __device__ __forceinline__ void fence_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -25,6 +47,19 @@ __device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
 
 __device__ __forceinline__ void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void arrive_in_block(uint32_t barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank))
+               : "memory");
+}
+
+// Writes to a block of the cluster, and counts the four bytes on that block's barrier.
+__device__ __forceinline__ void send(uint32_t to, int value, uint32_t barrier, int rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   in_block(to, rank)),
+               "r"(value), "r"(in_block(barrier, rank))
+               : "memory");
 }
 
 __device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
@@ -53,8 +88,13 @@ __device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool is_r
                : "memory");
 }
 
-__device__ __forceinline__ void prefetch_l2(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+__device__ __forceinline__ uint4 load_16(uint32_t from) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(from)
+               : "memory");
+  return v;
 }
 
 // Coordinates in a `stack_map` and in a `ragged_map`.
@@ -65,23 +105,38 @@ struct InRows {
   int column, row, start, count;
 };
 
+// With `kToPair`, both blocks of the cluster get the box, and both barriers count it.
+template <bool kToPair>
 __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, InStack at,
                                          uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to),
-      "l"(&map), "r"(barrier), "r"(at.column), "r"(at.row), "r"(at.matrix)
-      : "memory");
+#define MOEKIT_LOAD(cast, mask)                                                                   \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" cast \
+               " [%0], [%1, {%3, %4, %5}], [%2]" mask ";" ::"r"(to),                              \
+               "l"(&map), "r"(barrier), "r"(at.column), "r"(at.row), "r"(at.matrix)               \
+               : "memory")
+  if constexpr (kToPair) {
+    MOEKIT_LOAD(".multicast::cluster", ", 3");
+  } else {
+    MOEKIT_LOAD("", "");
+  }
+#undef MOEKIT_LOAD
 }
 
+template <bool kToPair>
 __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, InRows at,
                                          uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
-      "l"(&map), "r"(barrier), "r"(at.column), "r"(kRaggedRows - at.count + at.row),
-      "r"(at.start + at.count), "r"(kRaggedRows)
-      : "memory");
+#define MOEKIT_LOAD(cast, mask)                                                                   \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" cast \
+               " [%0], [%1, {%3, %4, %5, %6}], [%2]" mask ";" ::"r"(to),                          \
+               "l"(&map), "r"(barrier), "r"(at.column), "r"(kRaggedRows - at.count + at.row),     \
+               "r"(at.start + at.count), "r"(kRaggedRows)                                         \
+               : "memory")
+  if constexpr (kToPair) {
+    MOEKIT_LOAD(".multicast::cluster", ", 3");
+  } else {
+    MOEKIT_LOAD("", "");
+  }
+#undef MOEKIT_LOAD
 }
 
 __device__ __forceinline__ void store_box(uint32_t from, const CUtensorMap& map, InStack at) {
@@ -124,7 +179,7 @@ __device__ __forceinline__ void store_matrices(uint32_t to, const uint32_t* r) {
 // Describes swizzled boxes of 64 rows to wgmma: 8 rows take 1024 bytes, and a box 8192.
 __device__ __forceinline__ uint64_t describe(uint32_t address, int offset) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  const uint32_t low = (8192 >> 4 << 16) + (address >> 4) + (offset >> 4);
+  const uint32_t low = (8192 >> 4 << 16) + ((address & 0x3ffff) >> 4) + (offset >> 4);
   return kSwizzle128 | uint64_t{1024 >> 4} << 32 | low;
 }
 

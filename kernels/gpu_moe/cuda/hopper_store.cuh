@@ -38,7 +38,7 @@ __device__ __forceinline__ void add_bias(Sums& sums, const T* bias, int real_col
   }
 }
 
-// A kernel uses only one of the three kinds of store.
+// A kernel uses only one of the three ways to store.
 class Store {
  public:
   __device__ Store(uint32_t staging, int group)
@@ -48,7 +48,7 @@ class Store {
   template <typename At>
   __device__ __forceinline__ void rows(const Chunk& chunk, const CUtensorMap& map, At at) {
     const int lane = threadIdx.x % kWarp;
-    const uint32_t box = next_buffer() + warp() * kWarpRows * kBoxRowBytes;
+    const uint32_t box = next_buffer() + warp_ * kWarpRows * kBoxRowBytes;
     ptx::wait_for_stores<1>();
     __syncwarp();
 #pragma unroll
@@ -60,26 +60,17 @@ class Store {
     if (lane == 0) ptx::store_box(box, map, at);
   }
 
-  // Stores a box of 8 rows in each of several matrices.
-  template <int N>
-  __device__ __forceinline__ void half_rows(const uint32_t (&values)[N][8],
-                                            const CUtensorMap (&maps)[N], ptx::InRows at) {
-    constexpr int kBytes = 8 * kBoxRowBytes, kWarpBytes = kGroupStagingBytes / 4;
-    static_assert(N * kBytes <= kWarpBytes);
+  // `put` and `get` regroup four boxes of 8 rows for ordinary 16-byte stores. They need no fence,
+  // which would wait for the caller's loads in flight. `put` takes one half of a box's columns.
+  __device__ __forceinline__ void put(int box, int half, const uint32_t (&values)[4]) const {
     const int lane = threadIdx.x % kWarp;
-    const uint32_t boxes = staging_ + warp() * kWarpBytes;
-    ptx::wait_for_stores<0>();
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 2 * N; ++i) {
-      const uint32_t to = boxes + i / 2 * kBytes + swizzled(lane % 8, i % 2 * 4 + lane / 8);
-      ptx::store_matrices<false>(to, values[i / 2] + i % 2 * 4);
-    }
-    ptx::fence_async();
-    __syncwarp();
-    if (lane != 0) return;
-#pragma unroll
-    for (int i = 0; i < N; ++i) ptx::store_box(boxes + i * kBytes, maps[i], at);
+    ptx::store_matrices<false>(small_box(box) + swizzled(lane % 8, 4 * half + lane / 8), values);
+  }
+
+  // Lane l gets piece l % 8 of row l / 8 of one half of a box's rows.
+  __device__ __forceinline__ uint4 get(int box, int half) const {
+    const int lane = threadIdx.x % kWarp;
+    return ptx::load_16(small_box(box) + swizzled(4 * half + lane / 8, lane % 8));
   }
 
   // Stores the transpose of the warp group's 64 x 64 values.
@@ -93,7 +84,7 @@ class Store {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = 16 * i + lane / 16 * 8 + lane % 8;
-      ptx::store_matrices<true>(box + swizzled(row, 2 * warp() + lane / 8 % 2), chunk + 4 * i);
+      ptx::store_matrices<true>(box + swizzled(row, 2 * warp_ + lane / 8 % 2), chunk + 4 * i);
     }
     ptx::fence_async();
     ptx::sync_threads<kGroupThreads>(barrier_);
@@ -106,9 +97,11 @@ class Store {
   }
 
  private:
-  static constexpr int kFirstBarrier = 2;  // 0 is __syncthreads', and 1 the loaders'.
+  static constexpr int kFirstBarrier = 1;  // 0 is __syncthreads'.
 
-  static __device__ __forceinline__ int warp() { return ptx::uniform(threadIdx.x / kWarp % 4); }
+  __device__ __forceinline__ uint32_t small_box(int box) const {
+    return staging_ + (4 * warp_ + box) * 8 * kBoxRowBytes;
+  }
 
   __device__ __forceinline__ uint32_t next_buffer() {
     buffer_ ^= kGroupStagingBytes / 2;
@@ -117,6 +110,7 @@ class Store {
 
   uint32_t staging_;
   int barrier_;
+  int warp_ = ptx::uniform(threadIdx.x / kWarp % 4);
   uint32_t buffer_ = 0;
 };
 

@@ -24,8 +24,6 @@ struct Up {
   uint4* pre;
   int width;
 
-  __device__ void prefetch(const Tile&) const {}
-
   __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
     constexpr int kUp = kColumns / 2;  // where the up projection starts in `sums`
     const int first = tile.n * kColumns, row = warp_row(tile);
@@ -38,7 +36,6 @@ struct Up {
 #pragma unroll
     for (int index = 0; index < kColumns / kBoxColumns; ++index) {
       const int column = first + index * kBoxColumns;
-      if (pre) keep(tile, sums + 32 * index, sums + kUp + 32 * index, column);
       Chunk chunk;
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
@@ -47,6 +44,12 @@ struct Up {
                            activate<kActivation>(sums[at + 1], sums[kUp + at + 1]).value);
       }
       store.rows(chunk, hidden, ptx::InRows{column, row, tile.start, tile.count});
+    }
+    if (!pre) return;
+    // Last, because the fence in `rows` would wait for these stores to land.
+#pragma unroll
+    for (int index = 0; index < kColumns / kBoxColumns; ++index) {
+      keep(tile, sums + 32 * index, sums + kUp + 32 * index, first + index * kBoxColumns);
     }
   }
 

@@ -1,0 +1,187 @@
+// The loaders' side of the grouped GEMM: draws tiles and fills the ring of stages.
+#pragma once
+
+#include "kernels/gpu_moe/cuda/hopper_tiles.cuh"
+
+namespace moekit::gemm {
+
+// Copies tokens into a stage. The copy engine cannot gather, so 128 threads take 16 bytes at a
+// time: thread t has piece t % 8 of rows t / 8, t / 8 + 16 and so on, in each of two boxes.
+//
+// The loaders' instructions run one after another with nothing to hide their latency, so each one
+// between `prepare` and the last copy delays the whole pipeline.
+template <Left kLeft>
+class Gatherer {
+ public:
+  __device__ __forceinline__ Gatherer(const Operands& operands, const Tile& tile)
+      : operands_(operands), tile_(tile) {
+    if constexpr (kLeft == Left::kTokens) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int slab = tile.m + i / 4 * slab_stride<kLeft>(operands);
+        tokens_[i] = token(slab + threadIdx.x / 8 + i % 4 * 16);
+      }
+    } else if constexpr (kLeft == Left::kTokenColumns) {
+      next_ = fetch(0);
+    }
+  }
+
+  __device__ __forceinline__ void prepare(int step) {
+    if constexpr (kLeft == Left::kTokenColumns) {
+      if (step % 2 == 0) fetched_ = next_;
+      const int lane = step % 2 * 16 + threadIdx.x / 8 % 4;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) tokens_[i] = __shfl_sync(kAllLanes, fetched_, lane + 4 * i);
+      if (step % 2 == 0) next_ = fetch(step + 2);
+    }
+  }
+
+  __device__ __forceinline__ void copy(uint32_t stage, int step) const {
+    constexpr bool kRows = kLeft == Left::kTokens;
+    const int column = (kRows ? step * kTileK : tile_.m) + threadIdx.x % 8 * 8;
+    const uint32_t to = stage + Store::swizzled(threadIdx.x / 8, threadIdx.x % 8);
+    const char* first = static_cast<const char*>(operands_.by_token) + 2 * column;
+    const int row_bytes = 2 * operands_.left_columns;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int row = kRows ? i % 4 : i / 2, box = kRows ? i / 4 : i % 2;
+      const int token = tokens_[kRows ? i : row], across = kRows ? 0 : box * kBoxColumns;
+      ptx::copy_16(to + box * kBoxBytes + 16 * row * kBoxRowBytes,
+                   first + int64_t{token} * row_bytes + 2 * across,
+                   token >= 0 && column + across < operands_.left_columns);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int token(int row) const {
+    return row < tile_.count ? operands_.routing.tokens[tile_.start + row] : -1;
+  }
+
+  // The 32 tokens that this warp copies in `step` and the next, one in each lane.
+  __device__ __forceinline__ int fetch(int step) const {
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    return token(step * kTileK + lane / 4 * 16 + 4 * warp + lane % 4);
+  }
+
+  const Operands& operands_;
+  const Tile& tile_;
+  int tokens_[8];
+  int fetched_;
+  int next_;
+};
+
+// Loads the quarter of the right operand that starts at column 64 * `quarter`, if that is this
+// block's to load. Where a box is half of the operand, it comes with the odd quarter.
+template <Right kRight>
+__device__ __forceinline__ void load_quarter(const Operands& operands, const Tile& tile, int depth,
+                                             int quarter, uint32_t stage, uint32_t full) {
+  const int half = quarter / 2;
+  const auto load = [&](int first_quarter, auto at) {
+    const uint32_t to = stage + first_quarter * kBoxBytes;
+    if (operands.cluster == 1) {
+      ptx::load_box<false>(to, operands.right, at, full);
+    } else if (half == rank(operands)) {
+      ptx::load_box<true>(to, operands.right, at, full);
+    }
+  };
+  const int n = tile.n * kTileN;
+  if constexpr (kRight == Right::kGateUp) {
+    if (quarter % 2) load(2 * half, ptx::InStack{depth, n / 2, 2 * tile.expert + half});
+  } else if constexpr (kRight == Right::kWeights) {
+    if (quarter % 2) load(2 * half, ptx::InStack{depth, n + half * kTileN / 2, tile.expert});
+  } else if constexpr (kRight == Right::kColumns) {
+    load(quarter, ptx::InStack{n + quarter * kBoxColumns, depth, tile.expert});
+  } else {
+    load(quarter, ptx::InRows{n + quarter * kBoxColumns, depth, tile.start, tile.count});
+  }
+}
+
+// Starts a stage's copies by the copy engine: all of them, or if four warps gather, `warp`'s share.
+template <Left kLeft, Right kRight>
+__device__ __forceinline__ void load_boxes(const Operands& operands, const Tile& tile, int depth,
+                                           int warp, uint32_t left, uint32_t right, uint32_t full) {
+  if (warp == 0) ptx::arrive_expecting(full, kRightBytes + (kLeft == Left::kRows ? kLeftBytes : 0));
+  if constexpr (kLeft == Left::kRows) {
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      load_quarter<kRight>(operands, tile, depth, quarter, right, full);
+    }
+#pragma unroll
+    for (int group = 0; group < 2; ++group) {
+      const int row = tile.m + group * slab_stride<kLeft>(operands);
+      const ptx::InRows at{depth, row, tile.start, tile.count};
+      ptx::load_box<false>(left + group * kBoxBytes, operands.left, at, full);
+    }
+  } else {
+    load_quarter<kRight>(operands, tile, depth, warp, right, full);
+  }
+}
+
+// Gives every loader of the cluster the number that its first thread drew.
+__device__ __forceinline__ int share_ticket(const Operands& operands, Shared& shared, int turn,
+                                            int ticket) {
+  const uint32_t drawn = ptx::shared_address(&shared.drawn[turn % kTickets]);
+  int& place = shared.tickets[turn % kTickets];
+  if (threadIdx.x == 0 && operands.cluster == 1) {
+    place = ticket;
+    ptx::arrive(drawn);
+  } else if (threadIdx.x == 0) {
+    ptx::arrive_expecting(drawn, sizeof place);
+    for (int block = 0; rank(operands) == 0 && block < 2; ++block) {
+      ptx::send(ptx::shared_address(&place), ticket, drawn, block);
+    }
+  }
+  __syncwarp();
+  ptx::wait(drawn, turn / kTickets % 2);
+  return place;
+}
+
+template <Left kLeft, Right kRight>
+__device__ __forceinline__ void load_tiles(const Operands& operands, Shared& shared) {
+  constexpr bool kGathers = kLeft != Left::kRows;
+  const int warp = ptx::uniform(threadIdx.x / kWarp);
+  if (!kGathers && warp > 0) return;
+  const bool leads = threadIdx.x == 0;
+  TileFinder<kLeft> finder(operands);
+  const int total = finder.total();
+  Ring ring;
+  for (int number = blockIdx.x / operands.cluster, turn = 0; number < total; ++turn) {
+    const Tile tile = finder.find(number);
+    Gatherer<kLeft> gatherer(operands, tile);
+    const int steps = depth_steps<kLeft>(operands, tile);
+    unsigned ticket = 0;
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      // Each tile draws once, so the last draw wraps the counter to zero for the next kernel.
+      if (leads && rank(operands) == 0 && step == max(steps - 2, 0)) {
+        ticket = atomicInc(reinterpret_cast<unsigned*>(operands.routing.ticket), total - 1);
+      }
+      const uint32_t full = ptx::shared_address(&shared.full[ring.stage]);
+      const uint32_t left = ptx::shared_address(shared.left[ring.stage]);
+      gatherer.prepare(step);
+      ptx::wait(ptx::shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+      if (ptx::elect()) {
+        if (warp == 0 && step == 0) shared.tiles[ring.stage] = tile;
+        load_boxes<kLeft, kRight>(operands, tile, step * kTileK, warp, left,
+                                  ptx::shared_address(shared.right[ring.stage]), full);
+      }
+      __syncwarp();
+      if constexpr (kGathers) {
+        gatherer.copy(left, step);
+        ptx::arrive_after_copies(full);
+      }
+    }
+    number = gridDim.x / operands.cluster + share_ticket(operands, shared, turn, ticket);
+  }
+  const uint32_t full = ptx::shared_address(&shared.full[ring.stage]);
+  ptx::wait(ptx::shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+  if (leads) {
+    shared.tiles[ring.stage].expert = -1;
+    ptx::arrive(full);
+  }
+  if constexpr (kGathers) {
+    ptx::arrive(full);
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+}
+
+}  // namespace moekit::gemm
