@@ -70,13 +70,15 @@ class ModuleSuite:
     @every_router
     def test_a_nan_token_keeps_its_ids_distinct_and_in_range(self, options):
         layer = self.layer(12, 3, router=Router(64, 12, 3, **options))
-        x = self.tokens(9)
-        clean = layer(x)
+        clean = self.tokens(9)
+        x, others = clean.clone(), torch.arange(9) != 4
         x[4] = torch.nan
-        ids = layer.gate(x).expert_ids[4].tolist()
-        assert len(set(ids) & set(range(12))) == 3
-        others = torch.arange(9) != 4
-        assert torch.equal(layer(x)[others], clean[others])
+        (ids, weights, _), (clean_ids, clean_weights, _) = layer.gate(x), layer.gate(clean)
+        assert len(set(ids[4].tolist()) & set(range(12))) == 3
+        assert torch.equal(ids[others], clean_ids[others])
+        assert torch.equal(weights[others], clean_weights[others])
+        # With the same ids, since a CPU's BLAS rounds by how many rows an expert has.
+        assert torch.equal(layer(x)[others], layer.experts(clean, ids, clean_weights)[others])
 
     def test_a_lone_weight_is_one_and_has_the_gradient_of_its_probability(self):
         router, x = Router(64, 4, 1, device=self.device), self.tokens(9).float()
