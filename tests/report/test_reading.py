@@ -4,7 +4,8 @@ import pytest
 
 from moekit._cli import UsageError
 from moekit.tools.report import reading
-from moekit.tools.report.result import labels, latest
+from moekit.tools.report.grouping import latest
+from moekit.tools.report.naming import labels
 from tests.report.samples import ktransformers, lines, record, result
 
 RECORDS = [record(1.0, commit_message="caf\u00e9 \u2028 \x85"), record(2.0)]

@@ -20,10 +20,8 @@ flags.register_validator(_MIN_CHANGE, lambda value: 0 <= value < float("inf"), "
 
 
 def _print(comparison: baseline.Comparison) -> None:
-    changed = [change for change in comparison.changes if change.verdict not in ("same", "new")]
-    if changed:
-        table = tables.changes_table(comparison.changes)
-        rows = [row.cells for row in table.rows if row.style not in ("same", "new")]
+    table = tables.changes_table(comparison.changes)
+    if rows := [row.cells for row in table.rows if row.style not in ("same", "new")]:
         print(display.table(table.header, rows, left=table.left))
     print("\n".join(comparison.remarks()))
 

@@ -5,7 +5,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from moekit.tools.report.result import Result, group, latest
+from moekit.tools.report.grouping import group, latest
+from moekit.tools.report.result import Result
 
 # A file has dozens of rows. At two standard errors, one of them would fail by chance in most runs.
 _STANDARD_ERRORS = 3

@@ -7,7 +7,7 @@ import re
 
 from moekit.bench.harness.schema import SCHEMA_VERSION, Record
 from moekit.bench.shapes import SHAPES, Shape
-from moekit.tools.report.result import BadRecord, mapping, number
+from moekit.tools.report.result import BadRecord, mapping, positive
 
 _SIZES = ("expert_num", "num_experts_per_tok", "hidden_size", "intermediate_size", "qlen")
 # ggml's formats, scales included. The name of any other format gives its width.
@@ -28,7 +28,7 @@ def convert(record: Record) -> Record:
     parameters = mapping(record, "test_parameters")
     if not parameters:
         raise BadRecord("it has neither schema_version nor KTransformers' test_parameters")
-    *sizes, tokens = (int(number(parameters, key, required=True) or 0) for key in _SIZES)
+    *sizes, tokens = (int(positive(parameters, key)) for key in _SIZES)
     shape = Shape(*sizes)
     if not 0 < shape.top_k <= shape.num_experts:
         raise BadRecord("num_experts_per_tok must be from 1 to expert_num")
@@ -51,7 +51,7 @@ def convert(record: Record) -> Record:
         },
         "unix_time": _unix_time(record),
         # A mean, since that is all it keeps.
-        "median_us": number(record, "time_per_iteration_us", required=True),
+        "median_us": positive(record, "time_per_iteration_us"),
         "bytes": None if bits is None else distinct * shape.weights_per_expert * bits / 8,
         "operations": shape.operations(tokens),
     }

@@ -10,7 +10,8 @@ import jinja2
 
 from moekit.tools.report import plots, tables
 from moekit.tools.report.baseline import Comparison
-from moekit.tools.report.result import Result, group, latest
+from moekit.tools.report.grouping import group, latest
+from moekit.tools.report.result import Result
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 

@@ -4,15 +4,14 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
-from moekit.tools.report.result import Result, by_mode, describe, group, labels, varying
+from moekit.tools.report.grouping import by_mode, group, varying
+from moekit.tools.report.naming import SHAPE_KEYS, describe, labels, short_case
+from moekit.tools.report.result import Result
 
 # The first of these that a benchmark varies goes along the time plot's axis.
 _SIZE_KEYS = ("tokens", "size_kib", "batch", "num_experts", "threads")
 _FORMAT_KEYS = ("quant_mode", "format", "dtype")
-# A named shape implies these.
-_SHAPE_KEYS = {"num_experts": "E", "top_k": "K", "hidden_size": "H", "intermediate_size": "I"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,15 +106,6 @@ def roofline(results: Sequence[Result]) -> list[Panel]:
     return panels
 
 
-def short_case(case: Mapping[str, Any], keys: Collection[str]) -> str:
-    named = case.get("shape") not in (None, "custom")
-    return ", ".join(
-        value if isinstance(value, str) else f"{_SHAPE_KEYS.get(key, key)}={value}"
-        for key, value in case.items()
-        if key in keys and value is not None and not (named and key in _SHAPE_KEYS)
-    )
-
-
 def _size(result: Result, key: str) -> float:
     value = result.case.get(key)
     return float(value) if isinstance(value, int | float) and 0 < value < 2**63 else 0.0
@@ -146,7 +136,7 @@ def _with_format(name: str, result: Result) -> str:
 def _facets(results: Sequence[Result], free: Collection[str]) -> dict[str, list[Result]]:
     """Groups the results whose cases are equal but for the `free` keys, under short titles."""
     words = [key for key, value in results[0].case.items() if isinstance(value, str)]
-    shown = {*varying(result.case for result in results), *words, *_SHAPE_KEYS} - {*free}
+    shown = {*varying(result.case for result in results), *words, *SHAPE_KEYS} - {*free}
     facets = group(results, lambda r: describe({k: v for k, v in r.case.items() if k not in free}))
     titled = {short_case(members[0].case, shown): members for members in facets.values()}
     return titled if len(titled) == len(facets) else facets

@@ -19,8 +19,9 @@ from matplotlib.lines import Line2D
 
 from moekit.bench.harness.schema import OURS
 from moekit.tools.report import panels
+from moekit.tools.report.naming import labels
 from moekit.tools.report.panels import Panel
-from moekit.tools.report.result import Result, labels
+from moekit.tools.report.result import Result
 
 Styles = Mapping[str, dict[str, Any]]
 

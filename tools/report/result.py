@@ -2,13 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, TypeVar, get_args
+from collections.abc import Mapping
+from typing import Any, get_args
 
 from moekit.bench.harness import schema
 from moekit.bench.harness.schema import Record
-
-Key = TypeVar("Key", bound=Hashable)
 
 # Far beyond any measurement, and small enough that products and ratios stay finite.
 _LARGEST = 1e30
@@ -18,16 +16,20 @@ class BadRecord(Exception):
     """The message names the key at fault."""
 
 
-def number(record: Mapping[str, Any], key: str, *, required: bool = False) -> float | None:
-    """A required number must be above 0. Any other may be 0 or missing."""
+def positive(record: Mapping[str, Any], key: str) -> float:
+    return _in_range(key, record.get(key), "above 0")
+
+
+def _optional(record: Mapping[str, Any], key: str) -> float | None:
     value = record.get(key)
-    if value is None and not required:
+    if value is None:
         return None
-    if type(value) in (int, float) and (
-        1 / _LARGEST < value < _LARGEST or (value == 0 and not required)  # type: ignore[operator]
-    ):
-        return float(value)  # type: ignore[arg-type]
-    bound = "above 0" if required else "of 0 or more"
+    return 0.0 if value == 0 and value is not False else _in_range(key, value, "of 0 or more")
+
+
+def _in_range(key: str, value: Any, bound: str) -> float:
+    if type(value) in (int, float) and 1 / _LARGEST < value < _LARGEST:
+        return float(value)
     raise BadRecord(f"{key} must be a number {bound}, not {json.dumps(value)[:40]}")
 
 
@@ -43,10 +45,6 @@ def _name(record: Record, key: str) -> str:
     if not isinstance(value, str) or not value:
         raise BadRecord(f"{key} must be a name")
     return value
-
-
-def describe(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in values.items())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,7 +80,7 @@ class Result:
         def seconds(key: str) -> float | None:
             if status != "ok" or record.get(key) is None:
                 return None
-            return (number(record, key, required=True) or 0) / 1e6
+            return positive(record, key) / 1e6
 
         ceilings = mapping(record, "ceilings")
         return cls(
@@ -92,17 +90,17 @@ class Result:
             case=mapping(record, "case"),
             settings=mapping(record, "settings"),
             status=status,
-            unix_time=number(record, "unix_time") or 0.0,
+            unix_time=_optional(record, "unix_time") or 0.0,
             seconds=seconds("median_us"),
             device_seconds=seconds("device_median_us"),
-            noise=number(record, "noise"),
-            spread=number(record, "spread"),
-            nbytes=number(record, "bytes"),
-            operations=number(record, "operations"),
-            error=number(record, "error"),
+            noise=_optional(record, "noise"),
+            spread=_optional(record, "spread"),
+            nbytes=_optional(record, "bytes"),
+            operations=_optional(record, "operations"),
+            error=_optional(record, "error"),
             # Rounding can leave the KL of equal models just below zero.
             kl=kl if isinstance(kl := record.get("kl"), float) and 0 < kl < _LARGEST else None,
-            ceilings={name: rate for name in ceilings if (rate := number(ceilings, name))},
+            ceilings={name: rate for name in ceilings if (rate := _optional(ceilings, name))},
         )
 
     @property
@@ -150,59 +148,3 @@ class Result:
         )
         floors = [work / rate for work, rate in pairs if work and rate]
         return max(floors) / self.kernel_seconds if floors and self.kernel_seconds else None
-
-
-def group(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
-    groups: dict[Key, list[Result]] = {}
-    for result in results:
-        groups.setdefault(key(result), []).append(result)
-    return groups
-
-
-def latest(results: Iterable[Result]) -> list[Result]:
-    """The newest result of each kind on each machine.
-
-    A skip hides nothing that was measured, and a wrong variant stays beside its run's right one.
-    """
-    kept: list[Result] = []
-    for repeats in group(results, lambda result: (result.identity, result.hardware)).values():
-        ran = [result for result in repeats if result.status != "skipped"] or repeats
-        *older, newest = sorted(ran, key=lambda result: result.unix_time)
-        run = newest.record.get("run_id")
-        same_run = [result for result in older if run and result.record.get("run_id") == run]
-        kept += {result.status: result for result in [*same_run, newest]}.values()
-    return kept
-
-
-def varying(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
-    """The keys whose values are not the same in all."""
-    mappings = list(mappings)
-    keys = dict.fromkeys(key for values in mappings for key in values)
-    return [key for key in keys if any(m.get(key) != mappings[0].get(key) for m in mappings)]
-
-
-def by_mode(results: Iterable[Result]) -> list[list[Result]]:
-    """A benchmark's modes describe their cases with different keys."""
-    return list(group(results, lambda result: frozenset(result.case)).values())
-
-
-def labels(results: Iterable[Result]) -> dict[Result, str]:
-    """Names each result by its implementation, and by the settings in which that one's differ."""
-    names = {}
-    for mode in by_mode(results):
-        for implementation, own in group(mode, lambda result: result.implementation).items():
-            settings = [result.settings for result in own if result.status != "skipped"]
-            keys = varying(settings)
-            switches = [key for key in keys if any(other.get(key) is True for other in settings)]
-            for result in own:
-                words = [
-                    key
-                    if key in switches
-                    else value
-                    if isinstance(value, str)
-                    else f"{key}={value}"
-                    for key, value in result.settings.items()
-                    if key in keys and (value or key not in switches)
-                ]
-                names[result] = " ".join([implementation, *words])
-    return names

@@ -6,8 +6,9 @@ from typing import Any
 
 from moekit.bench.harness import display
 from moekit.tools.report.baseline import Change
-from moekit.tools.report.panels import short_case
-from moekit.tools.report.result import Result, describe, group, labels, varying
+from moekit.tools.report.grouping import group, varying
+from moekit.tools.report.naming import describe, labels, short_case
+from moekit.tools.report.result import Result
 
 # Keys of single benchmarks that deserve a column, where the records have them.
 _EXTRA_COLUMNS = {
