@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import faulthandler
 import multiprocessing
 import os
@@ -19,9 +18,7 @@ from typing import Any
 import psutil
 import torch
 
-from moekit.bench.harness.devices import Device
-from moekit.bench.harness.records import Recorder
-from moekit.tools.verify import judge, source, worker
+from moekit.tools.verify import judge, recording, source, worker
 from moekit.tools.verify.judge import Finished, Retry, Step
 from moekit.tools.verify.options import BadUsage, Job
 from moekit.tools.verify.result import Result, Status
@@ -80,7 +77,7 @@ def supervise(job: Job, caller: Connection) -> Result:
     while isinstance(outcome := _attempt(job, fatal, caller), Retry):
         fatal.append(outcome.variant)
     if job.output:
-        _record(job, fingerprint, outcome)
+        recording.record(job, fingerprint, outcome)
     return outcome.result
 
 
@@ -189,40 +186,3 @@ def _end_descendants() -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(processes, timeout=_POLL_SECONDS)
-
-
-class _Described(Device):
-    """A device as the judge described it. Opening it here would make this process unfit to fork."""
-
-    def __init__(self, description: Mapping[str, Any]) -> None:
-        self._description = dict(description)
-
-    def describe(self) -> dict[str, Any]:
-        return self._description
-
-
-def _record(job: Job, fingerprint: str, outcome: Finished) -> None:
-    result, options = outcome.result, job.options
-    recorder = Recorder("verify", job.output, _Described(outcome.device))
-    sizes = {name: repr(value) for name, value in options.set.items()}
-    case = {**sizes, "op": job.name, "dtype": options.dtype, "backward": options.backward}
-    settings = {"allow_tf32": options.allow_tf32, "cold_cache": options.cold_cache}
-    for side, timing in outcome.timings.items():
-        if side != "candidate":
-            recorder.add(case=case, implementation=side, settings=settings, timing=timing)
-    # Last, since a resumed run takes this record to mean that the pair is done.
-    recorder.add(
-        case=case,
-        implementation="candidate",
-        settings=settings,
-        status="ok" if result else "skipped" if result.status == "broken_reference" else "wrong",
-        reason=None if result else result.message,
-        timing=outcome.timings.get("candidate"),
-        error=result.row_error,
-        extra={
-            "reference_path": str(job.reference),
-            "candidate_path": str(job.candidate),
-            "fingerprint": fingerprint,
-            "result": dataclasses.asdict(result),
-        },
-    )
