@@ -88,6 +88,19 @@ TEST_EACH_PATH(goldens_bf16) { check_goldens(path, Format::kBf16); }
 TEST_EACH_PATH(goldens_int8) { check_goldens(path, Format::kInt8); }
 TEST_EACH_PATH(goldens_int4) { check_goldens(path, Format::kInt4); }
 
+// Files store these bytes, and one written on x86 must mean the same on Arm. To change them is to
+// make a new format version.
+TEST_EACH_PATH_AND_FORMAT(packed_bytes_never_change) {
+  constexpr uint64_t kDigests[kFormats] = {0xa19f6fbbe54b7e7e, 0xd2f0bfb9035fdb35,
+                                           0xc32f20aff553e84f, 0x8077aa1c86968b81};
+  const Problem problem = random_problem(format, {0, 1, 1, 700, 40}, 6);
+  uint64_t digest = 0xcbf29ce484222325;  // FNV-1a
+  for (const uint8_t byte : exported(*build(problem, path, std::make_shared<Pool>(1)))) {
+    digest = (digest ^ byte) * 0x100000001b3;
+  }
+  CHECK(digest == kDigests[int(format)], "0x", std::hex, digest);
+}
+
 // Sides below, at, above and at a multiple of 16 gate rows, 32 down rows and 64 columns.
 TEST_EACH_PATH_AND_FORMAT(sides_at_every_edge) {
   static std::map<Format, std::vector<Solved>> all;
