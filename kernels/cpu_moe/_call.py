@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moekit.kernels._checks import check_shape
 from moekit.kernels.cpu_moe import _native
-from moekit.kernels.cpu_moe._checks import FLOAT_TYPES, address, cpu_tensor, shape
+from moekit.kernels.cpu_moe._checks import FLOAT_TYPES, address, cpu_tensor
 
 _ID_TYPES = (torch.int64, torch.int32)
 
@@ -35,11 +36,11 @@ def bind(
     if not ids_shape or tuple(ids_shape)[:-1] != tuple(x_shape)[:-1]:
         expected = ", ".join([*map(str, x_shape[:-1]), "K"])
         raise ValueError(f"expert_ids must have shape [{expected}], got {list(ids_shape)}")
-    shape("routing_weights", weights, ids_shape)
+    check_shape("routing_weights", weights, ids_shape)
     x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
     if out is not None:
         cpu_tensor("out", out, (x.dtype,))
-        shape("out", out, x_shape)
+        check_shape("out", out, x_shape)
         if not out.is_contiguous():
             raise ValueError("out must be contiguous")
         if out.requires_grad and out.is_leaf and torch.is_grad_enabled():

@@ -1,10 +1,12 @@
 """Argument checks. Native code takes raw addresses, so nothing reaches it without one."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
+
+from moekit.kernels._checks import check_tensor
 
 # In the order of layout.h.
 FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -27,19 +29,11 @@ def choice(name: str, value: Any, choices: Collection[str]) -> None:
 
 
 def cpu_tensor(name: str, value: Any, dtypes: Collection[torch.dtype] = FLOAT_TYPES) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    check_tensor(name, value, dtypes)
     if not value.is_cpu:
         raise ValueError(f"{name} must be on the CPU, but is on {value.device}")
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor")
-
-
-def shape(name: str, value: torch.Tensor, expected: Sequence[int]) -> None:
-    if value.shape != tuple(expected):
-        raise ValueError(f"{name} must have shape {list(expected)}, got {list(value.shape)}")
 
 
 def address(name: str, value: torch.Tensor) -> int:

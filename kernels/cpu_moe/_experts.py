@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from moekit.kernels._checks import check_shape
 from moekit.kernels.cpu_moe import _call, _checks, _native, _op, _packing, _storage, tuning
 from moekit.kernels.cpu_moe._pool import CpuPool, pool_or_default
 from moekit.kernels.cpu_moe._tiling import Tiling
@@ -49,8 +50,8 @@ class CpuExperts:
         if gate.dim() != 3 or not gate.numel():
             raise ValueError(f"gate must have shape [E, I, H], got {list(gate.shape)}")
         experts, intermediate, hidden = gate.shape
-        _checks.shape("up", up, gate.shape)
-        _checks.shape("down", down, (experts, hidden, intermediate))
+        check_shape("up", up, gate.shape)
+        check_shape("down", down, (experts, hidden, intermediate))
         triples = zip(gate.detach(), up.detach(), down.detach(), strict=True)
         return cls.from_experts(triples, experts, format, **options)
 

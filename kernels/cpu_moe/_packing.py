@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from moekit.kernels._checks import check_shape
 from moekit.kernels.cpu_moe import _checks, _spec
 from moekit.kernels.cpu_moe._group4 import Group4
 from moekit.kernels.cpu_moe._pool import CpuPool
@@ -64,7 +65,7 @@ def _spec_from_gate(gate: Any, format: str, slots: int, activation: str) -> Spec
 
 def _pack_floats(native: Any, spec: Spec, slot: int, matrices: Mapping[str, torch.Tensor]) -> None:
     for name, matrix in matrices.items():
-        _checks.shape(name, matrix, spec.matrix_shapes[name])
+        check_shape(name, matrix, spec.matrix_shapes[name])
     held = {name: m if m.stride(1) == 1 else m.contiguous() for name, m in matrices.items()}
     sources = [
         (_checks.address(name, m), _checks.FLOAT_TYPES[m.dtype], m.stride(0))
@@ -77,8 +78,8 @@ def _pack_groups(native: Any, spec: Spec, slot: int, matrices: Mapping[str, Grou
     held = {}
     for name, (codes, scales, table) in matrices.items():
         rows, columns = spec.matrix_shapes[name]
-        _checks.shape(f"{name}.codes", codes, (rows, columns // 2))
-        _checks.shape(f"{name}.scales", scales, (rows, columns // _spec.GROUP_SIZE))
+        check_shape(f"{name}.codes", codes, (rows, columns // 2))
+        check_shape(f"{name}.scales", scales, (rows, columns // _spec.GROUP_SIZE))
         _checks.cpu_tensor(f"{name}.scales", scales, [_spec.SCALE_TYPES[spec.scale_type]])
         if _spec.checked_table(table) != spec.table:
             raise ValueError(f"{name}.table differs from the first gate's")
@@ -93,7 +94,7 @@ def _biases_by_slot(
     for name, bias in biases.items():
         if bias is not None:
             _checks.cpu_tensor(name, bias)
-            _checks.shape(name, bias, (num_experts, spec.bias_sizes[name]))
+            check_shape(name, bias, (num_experts, spec.bias_sizes[name]))
             by_slot[name] = bias.detach()[sources].float().contiguous()
     return by_slot
 

@@ -40,8 +40,8 @@ class Spec:
         _checks.choice("activation", self.activation, ACTIVATIONS)
         _checks.choice("scale_type", self.scale_type, SCALE_TYPES)
         _checks.integer("num_experts", self.num_experts, 1)
-        _checks.integer("the hidden size of gate", self.hidden_size, 1, _native.MAX_SIDE)
-        _checks.integer("the rows of gate", self.intermediate_size, 1, _native.MAX_SIDE)
+        _checks.integer("hidden_size", self.hidden_size, 1, _native.MAX_SIDE)
+        _checks.integer("intermediate_size", self.intermediate_size, 1, _native.MAX_SIDE)
         object.__setattr__(self, "table", checked_table(self.table))
 
     @property

@@ -14,6 +14,7 @@ import psutil
 import safetensors
 import torch
 
+from moekit.kernels._checks import check_shape
 from moekit.kernels.cpu_moe import _checks
 from moekit.kernels.cpu_moe._packing import Packed
 from moekit.kernels.cpu_moe._pool import CpuPool
@@ -100,7 +101,7 @@ def _read(path: Path) -> tuple[Spec, dict[str, torch.Tensor]]:
         raise ValueError(f"it has the tensors {sorted(tensors)}, not gate_up, down and biases")
     for name, tensor in tensors.items():
         _checks.cpu_tensor(name, tensor, [torch.uint8 if name in _MATRICES else torch.float32])
-        _checks.shape(name, tensor, (spec.num_experts, sizes[name]))
+        check_shape(name, tensor, (spec.num_experts, sizes[name]))
     return spec, tensors
 
 

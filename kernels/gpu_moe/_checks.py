@@ -3,17 +3,11 @@
 import torch
 from torch import Tensor
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+from moekit.kernels._checks import check_device, check_shape, check_tensor
+
 _INTEGERS = (torch.int32, torch.int64)
 # Rows are numbered in int32, and the Hopper kernels' ragged tensor maps need one bit of it.
 _MAX_SLOTS = 2**30
-
-
-def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {value.dtype}")
 
 
 def check_ids(expert_ids: Tensor) -> None:
@@ -25,10 +19,8 @@ def check_ids(expert_ids: Tensor) -> None:
 
 
 def check_like(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but must be on {device}")
+    check_shape(name, tensor, shape)
+    check_device(name, tensor, device)
 
 
 def check_positive(**sizes: int) -> None:

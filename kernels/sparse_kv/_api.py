@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from moekit.kernels._checks import check_shape
 from moekit.kernels.sparse_kv import _cpu, _hopper
-from moekit.kernels.sparse_kv._selection import Selection, check_shape, check_tensor
+from moekit.kernels.sparse_kv._selection import Selection, check_axes
 
 if TYPE_CHECKING:
     from moekit.kernels.cpu_moe import CpuPool
@@ -89,7 +90,7 @@ def selected_attention(
     selection = Selection(*tensors, page_size, block_len, front, near, num_kv_heads)
     width = selection.rank + selection.rope
     axes = ("batch", "queries", "heads", "rank + rope")
-    check_tensor("q", q, axes, (kv_cache.dtype,), selection.device)
+    check_axes("q", q, axes, (kv_cache.dtype,), selection.device)
     check_shape("q", q, (selection.batch, selection.queries, q.shape[2], width))
     if q.shape[2] % num_kv_heads:
         raise ValueError(f"q's {q.shape[2]} heads do not divide among {num_kv_heads} KV heads")
@@ -127,7 +128,7 @@ def _outputs(selection: Selection, out: Any, with_positions: bool) -> list[Tenso
         raise TypeError(f"out must be a tuple of at least the first two of ({names})")
     results = [] if out is None else list(out)
     for name, buffer, (axes, shape, dtype) in zip(_OUTPUT_NAMES, results, wanted, strict=False):
-        check_tensor(f"out's {name}", buffer, axes, (dtype,), device)
+        check_axes(f"out's {name}", buffer, axes, (dtype,), device)
         check_shape(f"out's {name}", buffer, shape)
         if not buffer.is_contiguous():
             raise ValueError(f"out's {name} must be contiguous")

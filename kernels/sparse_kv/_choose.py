@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from moekit.kernels.sparse_kv._selection import check_integer, check_shape, check_tensor
+from moekit.kernels._checks import check_shape
+from moekit.kernels.sparse_kv._selection import check_axes, check_integer
 
 _SCORE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # One program holds a query's scores and passes over them once for each block that it chooses.
@@ -19,8 +20,8 @@ def choose_blocks(
     blocks have slots of their own and are left out, as is everything later. Ties go to the lower
     index, NaN counts as -inf, and -1 pads the result.
     """
-    check_tensor("scores", scores, ("batch", "queries", "blocks"), _SCORE_DTYPES)
-    check_tensor("num_blocks", num_blocks, ("batch", "queries"), (torch.int32,), scores.device)
+    check_axes("scores", scores, ("batch", "queries", "blocks"), _SCORE_DTYPES)
+    check_axes("num_blocks", num_blocks, ("batch", "queries"), (torch.int32,), scores.device)
     check_shape("num_blocks", num_blocks, scores.shape[:2])
     for name, value in (("count", count), ("front", front), ("near", near)):
         check_integer(name, value, minimum=0)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.kernels._checks import check_device, check_shape, check_tensor
+
 INT32_MAX = 2**31 - 1
 _CACHE_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -85,16 +87,16 @@ class Selection:
         check_integer("front", self.front, minimum=0)
         check_integer("near", self.near, minimum=0)
         check_integer("num_kv_heads", self.kv_heads, minimum=1)
-        check_tensor("kv_cache", self.kv_cache, ("rows", "columns"), _CACHE_DTYPES)
+        check_axes("kv_cache", self.kv_cache, ("rows", "columns"), _CACHE_DTYPES)
         device, index = self.device, (torch.int32,)
         if device.type not in ("cpu", "cuda", "meta"):
             raise ValueError(f"kv_cache must be on the CPU or a CUDA device, not {device}")
         cache = (self.kv_cache.dtype,)
-        check_tensor("rope_cache", self.rope_cache, ("rows", "columns"), cache, device)
-        check_tensor("topk", self.topk, ("batch", "queries", "count"), index, device)
-        check_tensor("num_blocks", self.num_blocks, ("batch", "queries"), index, device)
-        check_tensor("block_table", self.block_table, ("batch", "max_pages"), index, device)
-        check_tensor("seq_lens", self.seq_lens, ("batch",), index, device)
+        check_axes("rope_cache", self.rope_cache, ("rows", "columns"), cache, device)
+        check_axes("topk", self.topk, ("batch", "queries", "count"), index, device)
+        check_axes("num_blocks", self.num_blocks, ("batch", "queries"), index, device)
+        check_axes("block_table", self.block_table, ("batch", "max_pages"), index, device)
+        check_axes("seq_lens", self.seq_lens, ("batch",), index, device)
 
     def _check_shapes(self) -> None:
         check_shape("num_blocks", self.num_blocks, (self.batch, self.queries))
@@ -126,23 +128,15 @@ def check_integer(name: str, value: Any, *, minimum: int) -> None:
         raise ValueError(f"{name} must be from {minimum} to {INT32_MAX}, got {value}")
 
 
-def check_tensor(
+def check_axes(
     name: str,
     tensor: Any,
     axes: tuple[str, ...],
     dtypes: tuple[torch.dtype, ...],
     device: torch.device | None = None,
 ) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    check_tensor(name, tensor, dtypes)
     if tensor.ndim != len(axes):
         raise ValueError(f"{name} must be [{', '.join(axes)}], got shape {list(tensor.shape)}")
-    if device is not None and tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but must be on {device}")
-
-
-def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if device is not None:
+        check_device(name, tensor, device)
