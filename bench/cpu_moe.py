@@ -11,11 +11,12 @@ from absl import flags
 
 from moekit import _cli
 from moekit.bench import real_model
-from moekit.bench.cpu_layer import results
+from moekit.bench.cpu_layer import tables
 from moekit.bench.cpu_layer.plan import Plan
 from moekit.bench.cpu_layer.session import Session
 from moekit.bench.harness import display, options
-from moekit.bench.harness.records import Record, Recorder, raise_if_wrong
+from moekit.bench.harness.records import Recorder, raise_if_wrong
+from moekit.bench.harness.schema import Record
 from moekit.bench.harness.timing import Schedule
 from moekit.bench.peers import ggml, ggml_build, kt_kernel, torch_loop
 from moekit.bench.peers.engine import FORMATS, Setup, Variants
@@ -199,10 +200,10 @@ def main(argv: list[str]) -> None:
                 f"\n{workload.name} ({workload.shape}), {format}, "
                 f"layers: {len(workload.layers)}, threads: {session.threads}"
             )
-            print(results.table(found), flush=True)
+            print(tables.table(found), flush=True)
             records += found
     if len(pool_makers) > 1:
-        print(f"\nspeed by thread count\n{results.scaling_table(records)}")
+        print(f"\nspeed by thread count\n{tables.scaling_table(records)}")
     raise_if_wrong(records)
 
 

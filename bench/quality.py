@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,9 +15,11 @@ from moekit import _cli
 from moekit.bench import divergence, real_model
 from moekit.bench.harness import display, machine, options
 from moekit.bench.harness.records import Recorder
+from moekit.bench.harness.schema import OURS
 from moekit.bench.peers import ggml, ggml_build
 from moekit.bench.peers.engine import Setup, Unavailable
 from moekit.bench.workload import Batch
+from moekit.kernels.cpu_moe import CpuExperts, _storage
 
 _MODEL = flags.DEFINE_string("model", real_model.DEFAULT_MODEL, "A Hugging Face name or a folder.")
 _QUANT_MODE = flags.DEFINE_list("quant_mode", "int8,int4", "Formats: bf16, int8, int4.")
@@ -51,8 +52,6 @@ class _Judge:
         return self._cached("float32", compute)["logits"]
 
     def moekit(self, format: str) -> Tensors:
-        from moekit.kernels import CpuExperts
-
         def experts(layer: int, batch: Batch) -> torch.Tensor:
             weights = self.model.layers[layer]
             packed = CpuExperts.from_experts(weights.experts(), weights.shape.num_experts, format)
@@ -98,9 +97,8 @@ class _Judge:
             except safetensors.SafetensorError:
                 display.note(f"{path} is damaged and will be made again")
         tensors = compute()
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        safetensors.torch.save_file(tensors, partial)
-        os.replace(partial, path)
+        with _storage.replacing(path) as file:
+            file.write(safetensors.torch.save(tensors))
         return tensors
 
 
@@ -115,7 +113,7 @@ def _cache_folder() -> Path | None:
     return folder
 
 
-def _cells(summary: dict[str, float | None], key: str, digits: int) -> str:
+def _cell(summary: dict[str, float | None], key: str, digits: int) -> str:
     value, error = summary.get(key), summary.get(f"{key}_standard_error")
     if value is None:
         return "-"
@@ -147,7 +145,7 @@ def main(argv: list[str]) -> None:
                 recorder.add(case=case, implementation="ggml", status="skipped", reason=str(error))
                 rows.append(["ggml", _GGML_TYPES[format], f"skipped: {error}"])
         peer = next(iter(results.values()), None)
-        results["moekit", format] = judge.moekit(format)
+        results[OURS, format] = judge.moekit(format)
         for (name, variant), result in results.items():
             if not result["kl"].isfinite().all():
                 raise _cli.WrongResult(f"{name} {variant} gave logits that are not finite")
@@ -156,7 +154,7 @@ def main(argv: list[str]) -> None:
                 case=case, implementation=name, settings={"variant": variant}, extra=summary
             )
             columns = (("kl", 5), ("top1_agreement", 3), ("kl_minus_peer", 5))
-            rows.append([name, variant, *(_cells(summary, *column) for column in columns)])
+            rows.append([name, variant, *(_cell(summary, *column) for column in columns)])
     print(f"{model.name}, {judge.sequences.numel()} tokens; +- is one standard error")
     header = ["implementation", "format", "KL from float32", "top-1 agreement", "KL minus ggml's"]
     print(display.table(header, rows, left=2))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,14 @@ class RealModel:
         try:
             import transformers
         except ImportError as error:
-            raise UsageError("--model needs transformers (pip install transformers)") from error
+            raise UsageError("--model needs transformers: pip install 'moekit[models]'") from error
         transformers.logging.disable_progress_bar()
         self.name = name
+        # A shell leaves the ~ of --model=~/folder as it is.
+        path = os.path.expanduser(name)
         try:
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-            self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(path)
+            self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(path, dtype="auto")
         except Exception as error:  # Each file format and the hub have their own kinds.
             raise UsageError(f"cannot load --model={name}: {_first_line(error)}") from error
         self._model.requires_grad_(False)
@@ -73,7 +76,7 @@ class RealModel:
 
     def tokenize(self, path: Path) -> torch.Tensor:
         try:
-            text = path.read_text(encoding="utf-8-sig")
+            text = path.expanduser().read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise UsageError(f"cannot read the text in {path}: {error}") from error
         return torch.tensor(self._tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)

@@ -14,6 +14,11 @@ class Shape:
     def weights_per_expert(self) -> int:
         return 3 * self.hidden_size * self.intermediate_size
 
+    @property
+    def narrowest(self) -> int:
+        """The length of the shortest row that the layer computes."""
+        return min(self.hidden_size, self.intermediate_size)
+
     def operations(self, tokens: int) -> int:
         return 2 * tokens * self.top_k * self.weights_per_expert
 

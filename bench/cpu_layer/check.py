@@ -67,8 +67,7 @@ class Checker:
         if result.ok and (weights := engine.dequantized(self.layer)):
             if engine not in self._dequantized:
                 self._dequantized[engine] = self._reference(weights)
-            shape = self._workload.shape
-            width = min(shape.hidden_size, shape.intermediate_size)
+            width = self._workload.shape.narrowest
             tolerance = layer_tolerance(self._format, rows.dtype, width=width)
             result = compare(rows, self._dequantized[engine], tolerance, dtype=rows.dtype)
         return Verdict(error, None if result.ok else str(result))

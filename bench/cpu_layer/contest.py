@@ -8,7 +8,7 @@ from typing import Any
 
 from moekit.bench.cpu_layer.check import Checker
 from moekit.bench.harness import ceilings
-from moekit.bench.harness.records import Status
+from moekit.bench.harness.schema import Status
 from moekit.bench.harness.stats import Timing
 from moekit.bench.harness.timing import Contender, Schedule, measure
 from moekit.bench.peers.engine import Call, Engine

@@ -66,4 +66,7 @@ class Plan:
 
 
 def layer_nbytes(shape: Shape, format: str) -> int:
-    return packed_nbytes(format, shape.num_experts, shape.hidden_size, shape.intermediate_size)
+    try:
+        return packed_nbytes(format, shape.num_experts, shape.hidden_size, shape.intermediate_size)
+    except ValueError as error:
+        raise UsageError(f"no layer can have {shape}: {error}") from error

@@ -32,8 +32,7 @@ class Setup:
 
     def tolerance(self, format: str, margin: float = 1.0) -> Tolerance:
         """What a format of that width may differ by from the original weights' result."""
-        shape = self.layers[0].shape
-        width = min(shape.hidden_size, shape.intermediate_size)
+        width = self.layers[0].shape.narrowest
         limit = layer_tolerance(format, "bfloat16", against="original", width=width)
         return dataclasses.replace(limit, row=margin * limit.row, element=margin * limit.element)
 

@@ -58,7 +58,7 @@ def build_shim(
             os.replace(library, folder / library.name)
 
 
-def fetch_source(inside: str = "ggml") -> Path:
+def fetch_source(inside: str) -> Path:
     """A folder of llama.cpp's tree, or with "" all of it. The tree is downloaded once."""
     source = _root() / f"{VERSION}-llama.cpp"
     if not source.is_dir():

@@ -105,6 +105,7 @@ def test_bad_usage_is_one_line_that_names_the_cause(tmp_path):
         "--qlen=1,x": "--qlen takes integers",
         "--quant_mode=int3": "--quant_mode takes any of",
         "--expert_num=4": "--num_experts_per_tok is above --expert_num",
+        "--hidden_size=200000": "hidden_size must be from 1 to",
         "--k_block=100": "k_block must be a multiple of 64",
         "--isa=sse": "--isa=sse is not one of",
         "--numa_nodes=999": "999",
@@ -166,8 +167,12 @@ def test_a_checkpoint_supplies_the_shape_and_the_routing(moekit, checkpoint, tmp
 
 def test_quality_orders_the_formats(moekit, checkpoint, tmp_path):
     flags = ["--quant_mode=bf16,int8,int4", "--tokens=128", "--context=64", "--output=r.jsonl"]
-    done = moekit("bench", "quality", f"--model={checkpoint}", *flags, "--cache=kept")
+    (tmp_path / "model").symlink_to(checkpoint)
+    (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 4)
+    paths = ["--model=~/model", "--text=~/text", "--cache=~/kept"]
+    done = moekit("bench", "quality", *paths, *flags, HOME=str(tmp_path))
     bf16, int8, int4 = (record["kl"] for record in read(tmp_path / "r.jsonl", "moekit"))
     assert 0 < bf16 < int8 < int4 / 10
     assert "skipped: not built" in done.stdout
-    assert len(list((tmp_path / "kept").iterdir())) == 1
+    (kept,) = (tmp_path / "kept").iterdir()
+    assert len(pytest.importorskip("safetensors.numpy").load_file(kept)["logits"]) == 128
