@@ -4,6 +4,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include <cerrno>
 #include <cstring>
 #include <initializer_list>
@@ -23,11 +27,16 @@ int64_t cache_size(int name, int64_t fallback) {
   return size > 0 ? size : fallback;
 }
 
-bool is_intel() {
+// Measured on Emerald Rapids, Zen 3 and Zen 5.
+int best_read_runs() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("intel");
+  constexpr unsigned kZen5Family = 26;
+  unsigned version = 0, unused;
+  __get_cpuid(1, &version, &unused, &unused, &unused);
+  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  return __builtin_cpu_is("intel") ? 4 : family < kZen5Family ? 2 : 1;
 #else
-  return false;
+  return 1;
 #endif
 }
 
@@ -81,7 +90,7 @@ std::string lacks_neon_dotprod() {
 
 const Caches& caches() {
   static const Caches sizes = {cache_size(_SC_LEVEL1_DCACHE_SIZE, 32 << 10),
-                               cache_size(_SC_LEVEL2_CACHE_SIZE, 1 << 20), !is_intel()};
+                               cache_size(_SC_LEVEL2_CACHE_SIZE, 1 << 20), best_read_runs()};
   return sizes;
 }
 

@@ -19,8 +19,9 @@ std::string lacks_neon_dotprod();
 struct Caches {
   // In bytes.
   int64_t l1, l2;
-  // AMD's cores read fastest in one run, and Intel's from several pages at once.
-  bool prefer_one_run;
+  // The number of places that one token's weights are best read from at once: 1, 2 or 4. Above 1,
+  // several tokens' weights are prefetched from four.
+  int read_runs;
 };
 const Caches& caches();
 

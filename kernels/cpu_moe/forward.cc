@@ -163,7 +163,7 @@ class Chunk {
                           unit.tokens,
                           desk.product,
                           next,
-                          prefetch_in_order_,
+                          read_runs_,
                           k_block_,
                           desk.expanded};
     (unit.uses_gemm ? layer_.kernels().gemm : layer_.kernels().stream)(product);
@@ -240,7 +240,7 @@ class Chunk {
 
   const Layer& layer_;
   const Call& call_;
-  const bool prefetch_in_order_ = caches().prefer_one_run;
+  const int read_runs_ = caches().read_runs;
   const int k_block_;
   const int64_t first_token_;
   const int tokens_;

@@ -87,8 +87,8 @@ struct Product {
   float* out;
   // The strip after this one, which the kernel pulls into the cache while it computes.
   Span next;
-  // Whether as one run, or as four at once.
-  bool prefetch_in_order;
+  // `Caches::read_runs`.
+  int read_runs;
   // gemm only: it takes this many columns at a time, and may expand them into `expanded`, which
   // holds kStripRows * k_block * value_bytes.
   int k_block;

@@ -91,9 +91,10 @@ std::vector<Task> cut_down(Plan& plan, const Layer& layer, const Tiling& tiling,
   std::vector<Task> tasks;
   for (int begin = slice.begin, size; begin < slice.end; begin += size) {
     const int left = slice.end - begin;
-    const int64_t share = fixed        ? fixed
-                          : is_prefill ? divide_up(left, even_tasks--)
-                                       : std::min(widest, int64_t{left} / threads / kTasksPerShare);
+    // Streamed strips follow each other in memory, so a wide task jumps less.
+    const int64_t streamed =
+        std::min(std::max(widest, fitting), int64_t{left} / threads / kTasksPerShare);
+    const int64_t share = fixed ? fixed : is_prefill ? divide_up(left, even_tasks--) : streamed;
     size = std::clamp<int64_t>(share, 1, left);
     tasks.push_back({nullptr, begin, begin + size});
     plan.most_down_strips = std::max(plan.most_down_strips, size);

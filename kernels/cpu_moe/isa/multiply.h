@@ -13,27 +13,36 @@ inline void clear_output(const Product& p) {
 }
 
 // One token, with a whole line in registers, reads the strip exactly once.
-template <typename Sums, typename Lines>
+template <typename Sums, int kRuns, typename Lines>
 void follow(const Product& p, const Lines& source, int words) {
-  constexpr int kRoundWords = 2 * kSubsteps;
   constexpr int kRoundBytes = kRoundWords * kLineBytes / (Lines::kDecodes ? 2 : 1);
-  const size_t head = source.lines - p.strip, rounds = words / kRoundWords;
-  Follower<kRoundBytes / kCacheLine + 1> follower(p, rounds, head, head + rounds * kRoundBytes);
+  // One more, where scales or table choices are read alongside the lines.
+  constexpr int kLines = kRoundBytes / kRuns / kCacheLine + (kRuns == 1 || Lines::kDecodes);
+  const size_t head = source.lines - p.strip;
+  Follower<kLines, kRuns> follower(p, words, head, head + words / kRoundWords * kRoundBytes);
   tile<Sums, 1, kLineVectors>(p, source, {0, words}, 0, 0, follower);
+}
+
+template <typename Tiles, typename Lines>
+void stream_lines(const Product& p, const Lines& source, int words) {
+  using Sums = typename Tiles::Sums;
+  if (p.tokens == 1 && Tiles::vectors_for(1) == kLineVectors) {
+    if (p.read_runs == 1) return follow<Sums, 1>(p, source, words);
+    if constexpr (kAddsInAnyOrder<Sums>) {
+      const bool halves_evenly = words % (2 * turn_words<Sums>(1)) == 0;
+      if (p.read_runs == 2 && halves_evenly) return follow<Sums, 2>(p, source, words);
+    }
+  }
+  Prefetcher prefetcher(p, int64_t{words / kBlockWords} * Tiles::steps_per_block(p.tokens));
+  Tiles::run(p, source, {0, words}, prefetcher);
 }
 
 template <typename Tiles, typename Source>
 void stream(const Product& p) {
   // Plain lines go as their base type, to share their tiles with gemm.
   const std::conditional_t<Source::kDecodes, Source, PlainLines> source = Source(p);
-  const int words = p.depth * Tiles::Sums::kValueBytes / 4;
   clear_output(p);
-  if (p.tokens == 1 && p.prefetch_in_order && Tiles::vectors_for(1) == kLineVectors) {
-    follow<typename Tiles::Sums>(p, source, words);
-  } else {
-    Prefetcher prefetcher(p, int64_t{words / kBlockWords} * Tiles::steps_per_block(p.tokens));
-    Tiles::run(p, source, {0, words}, prefetcher);
-  }
+  stream_lines<Tiles>(p, source, p.depth * Tiles::Sums::kValueBytes / 4);
   Tiles::Sums::finish(p);
 }
 

@@ -9,7 +9,7 @@ namespace moekit::cpu_moe {
 namespace {
 
 constexpr int kCacheLine = 64, kToL1 = 3, kToL2 = 2;
-constexpr int kSubsteps = 4;
+constexpr int kSubsteps = 4, kRoundWords = 2 * kSubsteps;
 
 template <int kLocality>
 MOEKIT_INLINE void prefetch(uintptr_t address) {
@@ -19,12 +19,14 @@ MOEKIT_INLINE void prefetch(uintptr_t address) {
 // Brings the whole next strip into the L2 cache.
 class Prefetcher {
  public:
+  static constexpr bool kJumps = false;
+
   // Takes at most `steps` calls of step().
   Prefetcher(const Product& p, int64_t steps)
       : position_(reinterpret_cast<uintptr_t>(p.next.data) << kFractionBits) {
     const int64_t part = round_up(p.next.bytes, kWays * kCacheLine) / kWays;
-    const int64_t ways_in_a_row = p.prefetch_in_order ? kWays : 1;
-    gap_ = p.prefetch_in_order ? kCacheLine : part;
+    const int64_t ways_in_a_row = p.read_runs == 1 ? kWays : 1;
+    gap_ = p.read_runs == 1 ? kCacheLine : part;
     steps = smaller(steps, part / kCacheLine);
     burst_ = steps ? divide_up(part, steps * kCacheLine) : 0;
     pace_ = steps ? divide_up(part << kFractionBits, steps * burst_) * ways_in_a_row : 0;
@@ -51,35 +53,53 @@ class Prefetcher {
   int64_t burst_, gap_, pace_;
 };
 
-// For a strip that is read once, in order: stays a little ahead of the reads, on into the next
-// strip, and fills the L1 cache. kLines must cover the strip's bytes for each round of substeps.
-template <int kLines>
+// For a strip that is read once: stays a little ahead of the reads, on into the next strip, and
+// fills the L1 cache. The strip is read as kRuns equal parts, a turn from each. kLines must cover a
+// part's bytes for each round of substeps.
+template <int kLines, int kRuns>
 class Follower {
  public:
+  static constexpr bool kJumps = kRuns > 1;
+
   // `head` is what precedes the lines, and is read alongside them.
-  Follower(const Product& p, int64_t rounds, size_t head, size_t bytes)
-      : pace_(divide_up(bytes, rounds)),
-        position_(reinterpret_cast<uintptr_t>(p.strip) + smaller(head + kLead, bytes) - pace_),
-        end_(reinterpret_cast<uintptr_t>(p.strip) + bytes),
-        to_next_(reinterpret_cast<uintptr_t>(p.next.data ? p.next.data : p.strip) - end_) {}
+  Follower(const Product& p, int words, size_t head, size_t bytes)
+      : strip_(reinterpret_cast<uintptr_t>(p.strip)),
+        next_(reinterpret_cast<uintptr_t>(p.next.data ? p.next.data : p.strip)),
+        part_(bytes / kRuns),
+        next_part_(p.next.bytes / kRuns),
+        pace_(divide_up(part_, words / kRoundWords)),
+        position_(smaller(head + kLead, part_) - pace_),
+        part_words_(words / kRuns) {}
 
   MOEKIT_INLINE void step() {}
   MOEKIT_INLINE void substep(int index) {
     if (index == 0) {
       position_ += pace_;
-      address_ = position_ + pace_ / 2 < end_ ? position_ : position_ + to_next_;
+      const bool is_here = position_ + pace_ / 2 < part_;
+      address_ = position_ + (is_here ? strip_ : next_ - part_);
+      gap_ = is_here ? part_ : next_part_;
     }
     const int end = (index + 1) * kLines / kSubsteps;
     MOEKIT_UNROLL
     for (int i = index * kLines / kSubsteps; i < end; ++i) {
-      prefetch<kToL1>(address_ + i * kCacheLine);
+      MOEKIT_UNROLL
+      for (int run = 0; run < kRuns; ++run) {
+        prefetch<kToL1>(address_ + run * gap_ + i * kCacheLine);
+      }
     }
   }
 
- private:
-  static constexpr size_t kLead = 8192;
+  // The words from the end of one turn to the start of the next.
+  MOEKIT_INLINE int jump(int turn_words) {
+    return ++turns_ % kRuns ? part_words_ - turn_words : (1 - kRuns) * part_words_;
+  }
 
-  uintptr_t pace_, position_, end_, to_next_, address_ = 0;
+ private:
+  static constexpr size_t kLead = kRuns == 1 ? 8192 : 640;
+
+  uintptr_t strip_, next_, part_, next_part_, pace_, position_, address_ = 0, gap_ = 0;
+  int part_words_;
+  unsigned turns_ = 0;
 };
 
 }  // namespace

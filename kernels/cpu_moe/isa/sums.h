@@ -169,5 +169,13 @@ constexpr bool kHasLineScales = false;
 template <typename Isa>
 constexpr bool kHasLineScales<GroupSums<Isa>> = true;
 
+// Whether any order of a row's blocks gives the same bits.
+template <typename Sums>
+constexpr bool kAddsInAnyOrder = false;
+template <typename Isa>
+constexpr bool kAddsInAnyOrder<Int8Sums<Isa>> = true;
+template <typename Isa>
+constexpr bool kAddsInAnyOrder<Int4Sums<Isa>> = true;
+
 }  // namespace
 }  // namespace moekit::cpu_moe

@@ -88,6 +88,11 @@ __attribute__((noinline)) void tile(const Product& product, const Source& first,
         source.skip(2, 0);
       }
       word += kTurnWords;
+      if constexpr (Ahead::kJumps) {
+        const int jump = word < size_t(range.end) ? prefetcher.jump(kTurnWords) : 0;
+        word += jump;
+        source.skip(jump, 0);
+      }
     } while (kIsOneRun && word < size_t(range.end));
     MOEKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {

@@ -53,7 +53,7 @@ void fill(const Strip& strip, const std::function<int()>& next_byte) {
 
 // By stream if k_block is 0, else by gemm.
 Values multiply(const Path& path, const Strip& strip, const Values& x, int tokens, int k_block,
-                bool in_order = false) {
+                int read_runs = 4) {
   const FormatKernels& kernels = path.of(strip.format);
   const int blocks = kernels.token_blocks(strip.depth);
   const Guarded rows(Values(x.begin(), x.begin() + tokens * strip.columns), kFloat);
@@ -73,7 +73,7 @@ Values multiply(const Path& path, const Strip& strip, const Values& x, int token
   product.tokens = tokens;
   product.out = out.data<float>();
   product.next = {strip.bytes.data(), strip_bytes(strip.format, strip.depth)};
-  product.prefetch_in_order = in_order;
+  product.read_runs = read_runs;
   product.k_block = k_block;
   product.expanded = expanded.data();
   if (k_block && path.kernels.begin_gemm) path.kernels.begin_gemm();
@@ -110,7 +110,9 @@ void check_products(const Path& path, const Strip& strip, const Values& x,
     };
     for (const int k_block : k_blocks) {
       const Values products = multiply(path, strip, x, tokens, k_block);
-      CHECK(tokens > 17 || same_bits(products, multiply(path, strip, x, tokens, k_block, true)));
+      for (const int runs : {1, 2}) {
+        CHECK(tokens > 17 || same_bits(products, multiply(path, strip, x, tokens, k_block, runs)));
+      }
       const std::string wrong = inaccuracy(products, head(exact), kStripRows, tolerance);
       CHECK(wrong.empty() && (is_float || same_bits(products, head(scalar))), strip.columns,
             " columns, ", tokens, " tokens, k_block ", k_block, ": ", wrong);
@@ -131,7 +133,7 @@ TEST_EACH_PATH_AND_FORMAT(products_at_every_tile_edge) {
         {0, 64, 128});
   // One rotation window or two, of one pass or more; and a last block that is short, whole or
   // alone.
-  for (const int columns : {32, 64, 96, 192, 320, 512, 1088})
+  for (const int columns : {32, 64, 96, 192, 320, 512, 768, 1088})
     check(columns, {1, 17}, {0, 128, 2048});
   check(4160, {2}, {0, 2048});
 }
