@@ -104,9 +104,10 @@ class Worker:
         return result
 
     def close(self) -> None:
+        # An idle worker may sleep through the signal: NVRTC, for one, makes reads restart after it.
+        self._connection.close()
         self._process.terminate()
         self._process.wait()
-        self._connection.close()
 
 
 def _serve(connection: Connection) -> None:

@@ -1,6 +1,10 @@
 """The whole-model benchmark, on a tiny model."""
 
 import json
+import os
+import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -58,6 +62,23 @@ def test_with_experts_on_both_sides(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert [record["device_name"] for record in records] == [torch.cuda.get_device_name()] * 2
+
+
+def test_closing_ends_an_engine_whose_reads_restart_after_a_signal(tmp_path):
+    (tmp_path / "restarting.py").write_text(
+        "import signal\n"
+        "def Engine():\n"
+        "    signal.siginterrupt(signal.SIGTERM, False)\n"
+        "    return 'engine'\n"
+    )
+    worker = Worker(
+        "restarting:Engine", {}, {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    )
+    time.sleep(0.2)  # Lets it reach its read.
+    closing = threading.Thread(target=worker.close, daemon=True)
+    closing.start()
+    closing.join(60)
+    assert not closing.is_alive()
 
 
 def test_an_engine_that_fails_says_why():
