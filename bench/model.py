@@ -1,4 +1,4 @@
-"""Times a whole model on moekit, beside stock transformers and llama.cpp.
+"""Times a whole model on the CPU with moekit, beside stock transformers and llama.cpp.
 
 Each runs in its own process, is judged against float32 logits, and is then timed in turns.
 """
@@ -14,7 +14,6 @@ from absl import flags
 from moekit import _cli
 from moekit.bench import real_model
 from moekit.bench.harness import display, machine, options, timing
-from moekit.bench.harness.devices import Device
 from moekit.bench.harness.records import Recorder, Status
 from moekit.bench.peers import llama_cpp
 from moekit.bench.whole_model import results
@@ -25,9 +24,7 @@ _MODEL = flags.DEFINE_string(
     "model", "ibm-granite/granite-3.1-1b-a400m-instruct", "A Hugging Face name or a folder."
 )
 _QUANT_MODE = flags.DEFINE_list("quant_mode", "int8,int4", "Formats: bf16, int8, int4.")
-_DTYPE = flags.DEFINE_list(
-    "dtype", "", "Types for all but moekit's experts. Default: float32; on a GPU, bfloat16."
-)
+_DTYPE = flags.DEFINE_list("dtype", "float32", "Types for all but moekit's experts.")
 _STOCK_DTYPE = flags.DEFINE_list("stock_dtype", "bfloat16,float32", "Types that stock may run in.")
 _PEERS = flags.DEFINE_list("peers", "transformers,llama_cpp", "transformers, llama_cpp, or none.")
 _BUILD = flags.DEFINE_bool("build_llama_cpp", False, "Download and build llama.cpp if need be.")
@@ -44,8 +41,6 @@ _THREADS = flags.DEFINE_integer("threads", None, "Default: every usable CPU.", l
 _ISA = flags.DEFINE_enum(
     "isa", "native", ["native", "avx2"], "avx2 holds every implementation to AVX2."
 )
-_DEVICE = flags.DEFINE_enum("device", "cpu", ["cpu", "cuda"], "Where all but the experts run.")
-_GPU_EXPERTS = flags.DEFINE_integer("gpu_experts", 0, "Of each layer.", lower_bound=0)
 _REOPEN = flags.DEFINE_bool("reopen", True, "Also pack the model, and time loading that.")
 _schedule = options.define_schedule("warm_up_iter", "test_iter", timing.Schedule(seconds=0))
 _output = options.define_output()
@@ -156,8 +151,6 @@ def _enter_llama_cpp(run: _Run, formats: list[str], threads: int) -> None:
 
     target = _ISA.value
     try:
-        if _DEVICE.value != "cpu":
-            raise _cli.UsageError("it is built for the CPU only")
         if not llama_cpp.library_path(target).exists():
             if not _BUILD.value:
                 raise _cli.UsageError("not built; add --build_llama_cpp, which takes minutes once")
@@ -187,8 +180,7 @@ def _measure(run: _Run) -> None:
         ).items():
             entrant.timings[phase] = result
     ours = [entrant for entrant in run.entrants if entrant.implementation == "moekit"]
-    # On a GPU the host's clock sees only the queueing of each part.
-    for entrant in display.progress(ours, "profiling") if _DEVICE.value == "cpu" else ():
+    for entrant in display.progress(ours, "profiling"):
         entrant.profile(schedule.rounds)
     for entrant in display.progress(ours, "packing and reopening") if _REOPEN.value else ():
         entrant.figures["reopen_seconds"] = entrant.worker.call(
@@ -201,21 +193,16 @@ def main(argv: list[str]) -> None:
     formats = options.choices(_QUANT_MODE, ("bf16", "int8", "int4"))
     peers = options.choices(_PEERS, ("transformers", "llama_cpp", "none"))
     stock_dtypes = options.choices(_STOCK_DTYPE, _DTYPES)
-    device, threads = Device(_DEVICE.value), _THREADS.value or machine.usable_cpus()
-    default_dtype = "float32" if device.is_cpu else "bfloat16"
-    dtypes = options.choices(_DTYPE, _DTYPES) if _DTYPE.value else [default_dtype]
-    if _GPU_EXPERTS.value and device.is_cpu:
-        raise _cli.UsageError("--gpu_experts needs --device=cuda")
-    recorder = Recorder("model", _output(), device)
+    dtypes, threads = options.choices(_DTYPE, _DTYPES), _THREADS.value or machine.usable_cpus()
+    recorder = Recorder("model", _output())
     model = real_model.RealModel(_MODEL.value)
     text = _text(model)
     display.note("computing the float32 logits ...")
     reference = Reference.compute(model, text)
     del model
 
-    common = {"model": _MODEL.value, "device": _DEVICE.value, "threads": threads}
+    common = {"model": _MODEL.value, "threads": threads}
     case = {**common, "isa": _ISA.value, "decode_context": len(text.context)}
-    case |= {} if device.is_cpu else {"gpu_experts": _GPU_EXPERTS.value}
     with contextlib.ExitStack() as workers:
         run = _Run(text, recorder, case, workers)
         try:
@@ -230,7 +217,7 @@ def main(argv: list[str]) -> None:
                 _enter_llama_cpp(run, formats, threads)
             for format, dtype in ((format, dtype) for format in formats for dtype in dtypes):
                 settings = {"format": format, "dtype": dtype}
-                how = {**common, **settings, "gpu_experts": _GPU_EXPERTS.value}
+                how = {**common, **settings}
                 run.enter_fastest(
                     run.start("moekit", format, settings, f"{_ENGINES}:Moekit", **how)
                 )

@@ -1,8 +1,8 @@
 """Liger's fused MoE (`pip install liger-kernel`).
 
 Its autotuner compiles some 240 kernels for each new shape, which takes minutes. liger_configs.json
-holds [block sizes, warps, stages] for two shapes on Hopper: for each kernel, the fastest of 13 of its
-own candidates.
+holds [block sizes, warps, stages] for two shapes on Hopper: for each kernel, the fastest of 13 of
+its own candidates.
 """
 
 import functools

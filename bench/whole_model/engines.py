@@ -20,31 +20,29 @@ from moekit.bench.whole_model.worker import Engine
 
 
 class _TorchEngine(Engine):
-    def __init__(self, model: str, dtype: str, device: str, threads: int) -> None:
+    def __init__(self, model: str, dtype: str, threads: int) -> None:
         torch.set_num_threads(threads)
         transformers.logging.disable_progress_bar()
-        self._name, self._dtype, self._device = model, getattr(torch, dtype), Device(device)
+        self._name, self._dtype, self._device = model, getattr(torch, dtype), Device()
         config = transformers.AutoConfig.from_pretrained(model)
         self._class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # Imports its code.
-        torch.zeros(1, device=device)
         self._model: Any = None
         self._cache: Any = None
 
     @torch.inference_mode()
     def run(self, tokens: Sequence[int], *, restart: bool, outputs: int = 1) -> torch.Tensor:
         result = self._model(
-            torch.tensor([tokens], device=self._device.device),
+            torch.tensor([tokens]),
             past_key_values=None if restart else self._cache,
             use_cache=True,
             logits_to_keep=outputs,
         )
         self._cache = result.past_key_values
-        self._device.synchronize()  # The next token depends on this one's logits.
         logits: torch.Tensor = result.logits[0]
         return logits
 
     def as_numpy(self, logits: torch.Tensor) -> np.ndarray:
-        return logits.float().cpu().numpy()
+        return logits.float().numpy()
 
     def profile(
         self, context: Sequence[int], tokens: Sequence[int], rounds: int
@@ -111,8 +109,7 @@ class Stock(_TorchEngine):
     }
 
     def load(self) -> None:
-        model = self._class.from_pretrained(self._name, dtype=self._dtype)
-        self._model = model.to(self._device.device)
+        self._model = self._class.from_pretrained(self._name, dtype=self._dtype)
 
     def select(self, variant: str) -> None:
         self._model.set_experts_implementation(variant)
@@ -127,14 +124,12 @@ class Stock(_TorchEngine):
 
 
 class Moekit(_TorchEngine):
-    def __init__(self, format: str, gpu_experts: int, threads: int, **options: Any) -> None:
+    def __init__(self, format: str, threads: int, **options: Any) -> None:
         from moekit.kernels import CpuPool, load_model
 
         super().__init__(threads=threads, **options)
         self._format, self._pool = format, CpuPool(threads)
-        self._load = lambda name: load_model(
-            name, format, self._dtype, self._device.device, gpu_experts=gpu_experts, pool=self._pool
-        )
+        self._load = lambda name: load_model(name, format, self._dtype, pool=self._pool)
 
     def load(self) -> None:
         self._model = self._load(self._name)

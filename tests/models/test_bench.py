@@ -7,7 +7,6 @@ import threading
 import time
 
 import pytest
-import torch
 
 from moekit.bench.whole_model.worker import EngineFailed, Worker
 from tests import support
@@ -52,16 +51,6 @@ def test_a_wrong_result_gets_no_time(tmp_path):
     result, records = bench(tmp_path, "--peers=none", "--quant_mode=int4")
     assert result.returncode == 1 and "strayed too far" in result.stderr
     assert [(record["status"], "median_us" in record) for record in records] == [("wrong", False)]
-
-
-@pytest.mark.gpu
-def test_with_experts_on_both_sides(tmp_path):
-    folder = tiny.without_routing_choices("granitemoe", tmp_path)
-    result, records = bench(
-        folder, "--device=cuda", "--gpu_experts=3", "--peers=none", "--noreopen"
-    )
-    assert result.returncode == 0, result.stderr
-    assert [record["device_name"] for record in records] == [torch.cuda.get_device_name()] * 2
 
 
 def test_closing_ends_an_engine_whose_reads_restart_after_a_signal(tmp_path):
