@@ -165,6 +165,17 @@ def test_a_checkpoint_supplies_the_shape_and_the_routing(moekit, checkpoint, tmp
     assert record["test_parameters"]["layer_num"] == 2
 
 
+@pytest.mark.real_model
+@pytest.mark.parametrize("layers", [6, 11, 22])  # The last has a huge or a cancelling first row.
+def test_a_real_checkpoint_passes_its_check(tmp_path, layers):
+    flags = ["--model=ibm-granite/granite-3.1-1b-a400m-instruct", f"--layer_num={layers}"]
+    flags += ["--peers=none", "--qlen=32", "--seconds=0", "--rounds=1", "--output=r.jsonl"]
+    done = support.run_python("-m", "moekit.bench.cpu_moe", *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    int8, int4 = (record["error"] for record in read(tmp_path / "r.jsonl", "moekit"))
+    assert 0.01 < int8 < 0.025 and 0.08 < int4 < 0.18
+
+
 def test_quality_orders_the_formats(moekit, checkpoint, tmp_path):
     flags = ["--quant_mode=bf16,int8,int4", "--tokens=128", "--context=64", "--output=r.jsonl"]
     (tmp_path / "model").symlink_to(checkpoint)

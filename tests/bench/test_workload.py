@@ -51,6 +51,13 @@ def test_sample_tokens_keep_to_their_budget_of_experts(real, budget, most):
     assert 1 <= len(sample) <= 8
 
 
+def test_the_attention_sink_is_no_sample_token():
+    text = synthetic_batches(SHAPE, 50, "uniform")[0]
+    sample = Workload("w", [LayerWeights.synthetic(SHAPE)], [text]).sample_tokens(0, 8, 999)
+    assert len(sample.x.unique(dim=0)) == 8
+    assert not (sample.x == text.x[0]).all(dim=1).any()
+
+
 def test_captured_text_is_repeated_for_a_longer_batch():
     text = synthetic_batches(SHAPE, 10, "uniform")[0]
     (batches,) = Workload("w", [LayerWeights.synthetic(SHAPE)], [text]).batches(25, "real")
