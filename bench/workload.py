@@ -126,8 +126,8 @@ class Workload:
             spread = torch.linspace(0, shape.num_experts - 1, experts).round().long()
             return dataclasses.replace(batch, ids=spread[batch.ids])
         text = self.captured[layer]
-        # Never the first token, the attention sink. Its output may be thousands of times the others',
-        # which hides their errors, or cancel to less than any 4-bit quantiser's noise.
+        # Never the first token, the attention sink. Its output may be so large that it hides the
+        # others' errors, or cancel to less than any 4-bit quantiser's noise.
         tokens = torch.linspace(len(text) - 1, len(text) / count, count).long()
         while text.take(tokens).distinct_experts() > experts:
             tokens = tokens[:-1]
