@@ -19,6 +19,7 @@ CUDA = {
         "cuda/hopper_store.cuh",
         "cuda/hopper_tiles.cuh",
         "cuda/tensor_map.cuh",
+        "//kernels:hopper.cuh",
     ],
     # wgmma exists only in sm_90a, whose machine code every sm_90 GPU runs.
     "archs": ["sm_80", "sm_90a", "compute_90"],

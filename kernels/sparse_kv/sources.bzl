@@ -21,6 +21,7 @@ CUDA = {
         "hopper/softmax.cuh",
         "hopper/wide.cuh",
         "selection.h",
+        "//kernels:hopper.cuh",
     ],
     "archs": ["sm_90a"],
 }

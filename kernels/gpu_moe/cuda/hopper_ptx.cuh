@@ -1,13 +1,10 @@
-// Hopper's instructions, one function each. Shared memory is named by its 32-bit address.
+// The Hopper instructions that only the grouped GEMM uses.
 #pragma once
 
 #include "kernels/gpu_moe/cuda/tensor_map.cuh"
+#include "kernels/hopper.cuh"
 
 namespace moekit::ptx {
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
 
 template <int kThreads>
 __device__ __forceinline__ void sync_threads(int barrier) {
@@ -30,21 +27,6 @@ __device__ __forceinline__ bool elect() {
   return chosen;
 }
 
-// The same place in the shared memory of the cluster's block `rank`.
-__device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
-}
-
-// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
-__device__ __forceinline__ void fence_async() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
 __device__ __forceinline__ void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
@@ -62,23 +44,9 @@ __device__ __forceinline__ void send(uint32_t to, int value, uint32_t barrier, i
                : "memory");
 }
 
-__device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
-}
-
 // Arrives once this thread's earlier `copy_16` calls have landed.
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-__device__ __forceinline__ void wait(uint32_t barrier, int phase) {
-  asm volatile(
-      "{\n.reg .pred done;\nagain:\n"
-      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again;\n}" ::"r"(barrier),
-      "r"(phase)
-      : "memory");
 }
 
 // Copies 16 bytes, or writes 16 zeros without reading.
@@ -183,46 +151,16 @@ __device__ __forceinline__ uint64_t describe(uint32_t address, int offset) {
   return kSwizzle128 | uint64_t{1024 >> 4} << 32 | low;
 }
 
-__device__ __forceinline__ void begin_mmas() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-__device__ __forceinline__ void commit_mmas() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-template <int kPending>
-__device__ __forceinline__ void wait_for_mmas() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-// Keeps the compiler from moving uses of the sums across a wait.
-__device__ __forceinline__ void pin(float (&sums)[128]) {
-#pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
-}
-
 // Tells the compiler that all lanes agree, so that it may use the warp's uniform registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // clang-format off
-#define MOEKIT_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define MOEKIT_16(i) MOEKIT_4(i), MOEKIT_4(i + 4), MOEKIT_4(i + 8), MOEKIT_4(i + 12)
-#define MOEKIT_64(i) MOEKIT_16(i), MOEKIT_16(i + 16), MOEKIT_16(i + 32), MOEKIT_16(i + 48)
 #define MOEKIT_WGMMA(type) \
   asm volatile( \
       "{\n.reg .pred add;\nsetp.ne.b32 add, %130, 0;\n" \
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" \
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
-      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, " \
-      "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
-      "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, " \
-      "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, " \
-      "%87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, " \
-      "%103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, " \
-      "%117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127" \
-      "}, %128, %129, add, 1, 1, %131, %132;\n}" \
-      : MOEKIT_64(0), MOEKIT_64(64) \
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " " \
+      MOEKIT_LIST_128 ", %128, %129, add, 1, 1, %131, %132;\n}" \
+      : MOEKIT_SUMS_128(d) \
       : "l"(a), "l"(b), "r"(int{add}), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
 // clang-format on
 
@@ -237,8 +175,5 @@ __device__ __forceinline__ void mma(float (&d)[128], uint64_t a, uint64_t b, boo
 }
 
 #undef MOEKIT_WGMMA
-#undef MOEKIT_64
-#undef MOEKIT_16
-#undef MOEKIT_4
 
 }  // namespace moekit::ptx

@@ -83,7 +83,7 @@ __device__ inline void request_tile(const Job& job, const Maps& maps, int kv_hea
   const int first = tile * tile_segments;
   const int count = min(tile_segments, shared.segments - first);
   if (count <= 0) return;
-  const uint32_t to = ptx::address(shared.tiles[stage]);
+  const uint32_t to = ptx::shared_address(shared.tiles[stage]);
   uint64_t real = 0;
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {

@@ -23,7 +23,7 @@ __device__ inline uint32_t in_tile(uint32_t tile, int row, int step, int piece) 
 // Gives every score warp the whole query. It passes through the last stage.
 __device__ inline void load_query(const Job& job, const Work& work, Shared& shared,
                                   uint32_t (&query)[kSteps][4]) {
-  const uint32_t staging = ptx::address(shared.tiles[kStages - 1]);
+  const uint32_t staging = ptx::shared_address(shared.tiles[kStages - 1]);
   const int row = threadIdx.x / 8, piece = threadIdx.x % 8, lane = threadIdx.x % 32;
   const bool real = row < work.heads;
   const uint16_t* from = job.q + (work.first_row + (real ? row : 0)) * (kRank + kRope) + piece * 8;
@@ -81,7 +81,7 @@ __device__ void compute_weights(const Job& job, Shared& shared) {
   float4 all[2];
   Ring ring;
   for (int left = tile_count(job, shared); left > 0; --left, ring.next()) {
-    const uint32_t tile = ptx::address(shared.tiles[ring.stage]);
+    const uint32_t tile = ptx::shared_address(shared.tiles[ring.stage]);
     float scores[8];
     ptx::wait(shared.loaded[ring.stage], ring.parity);
     multiply_keys<Element>(scores, query, tile);
@@ -118,7 +118,7 @@ __device__ void sum_values(const Job& job, const Maps& maps, Shared& shared) {
   float sums[kAtomColumns / 2] = {};
   Ring ring;
   for (int tile = 0; tile < tiles; ++tile, ring.next()) {
-    const uint32_t start = ptx::address(shared.tiles[ring.stage]);
+    const uint32_t start = ptx::shared_address(shared.tiles[ring.stage]);
     ptx::wait(shared.loaded[ring.stage], ring.parity);
     ptx::wait(shared.weighted[ring.stage], ring.parity);
 #pragma unroll

@@ -1,4 +1,4 @@
-// The Hopper instructions that CUDA C++ has no words for. Shared-memory addresses are 32-bit.
+// The Hopper instructions that only the attention uses.
 #pragma once
 
 #include <cuda.h>
@@ -8,11 +8,11 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/hopper.cuh"
+
 namespace moekit::sparse_kv::ptx {
 
-__device__ inline uint32_t address(const void* shared) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-}
+using namespace moekit::ptx;
 
 template <int kCount>
 __device__ void grow_registers() {
@@ -29,38 +29,13 @@ __device__ void sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
-// Orders this thread's ordinary shared-memory accesses before those of the copy engine and wgmma.
-__device__ inline void fence_async() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-__device__ inline void init_barrier(uint64_t& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address(&barrier)), "r"(arrivals)
-               : "memory");
-}
-
 // A predicate, because a branch between two wgmmas would serialise them.
 __device__ inline void arrive_if(bool condition, uint64_t& barrier) {
   asm volatile(
       "{ .reg .pred wanted;\n"
       "setp.ne.u32 wanted, %1, 0;\n"
-      "@wanted mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address(&barrier)),
+      "@wanted mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&barrier)),
       "r"(uint32_t{condition})
-      : "memory");
-}
-
-__device__ inline void arrive_expecting(uint64_t& barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address(&barrier)),
-               "r"(bytes)
-               : "memory");
-}
-
-__device__ inline void wait(uint64_t& barrier, int parity) {
-  asm volatile(
-      "{ .reg .pred done;\n"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again; }" ::"r"(address(&barrier)),
-      "r"(parity)
       : "memory");
 }
 
@@ -71,7 +46,7 @@ __device__ inline bool is_complete(uint64_t& barrier, int parity) {
       "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
       "selp.u32 %0, 1, 0, done; }"
       : "=r"(complete)
-      : "r"(address(&barrier)), "r"(parity)
+      : "r"(shared_address(&barrier)), "r"(parity)
       : "memory");
   return complete;
 }
@@ -81,7 +56,7 @@ __device__ inline void wait_for_cluster(uint64_t& barrier, int parity) {
   asm volatile(
       "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again; }" ::"r"(address(&barrier)),
+      "@!done bra again; }" ::"r"(shared_address(&barrier)),
       "r"(parity)
       : "memory");
 }
@@ -96,9 +71,7 @@ __device__ inline void meet_cluster() {
 }
 
 __device__ inline uint32_t address_in(int rank, const void* shared) {
-  uint32_t theirs;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(address(shared)), "r"(rank));
-  return theirs;
+  return in_block(shared_address(shared), rank);
 }
 
 __device__ inline void send(uint32_t to, float4 value, uint32_t barrier) {
@@ -130,7 +103,7 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int atom, i
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {0, 0, %2, %3}], [%4];" ::"r"(to),
-      "l"(&map), "r"(atom), "r"(band), "r"(address(&barrier))
+      "l"(&map), "r"(atom), "r"(band), "r"(shared_address(&barrier))
       : "memory");
 }
 
@@ -204,45 +177,23 @@ __device__ inline uint64_t advance(uint64_t operand, int bytes) {
   return (operand & ~0xffffffffull) | (static_cast<uint32_t>(operand) + (bytes >> 4));
 }
 
-// Keeps the compiler from moving uses of an accumulator across the asynchronous products.
-template <int kCount>
-__device__ void pin(float (&values)[kCount]) {
-#pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
-}
-
 template <int kCount>
 __device__ void begin_products(float (&sums)[kCount]) {
   pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  begin_mmas();
 }
 
 template <int kCount>
 __device__ void finish_products(float (&sums)[kCount]) {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+  commit_mmas();
+  wait_for_mmas<0>();
   pin(sums);
 }
 
-// An asm statement takes only literal text and a written-out operand list.
 // clang-format off
 #define MOEKIT_LIST_32 \
   "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
   "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}"
-#define MOEKIT_LIST_128 \
-  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
-  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, " \
-  "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
-  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, " \
-  "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, " \
-  "%87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, " \
-  "%103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, " \
-  "%117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}"
-#define MOEKIT_SUMS_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define MOEKIT_SUMS_16(d, i) \
-  MOEKIT_SUMS_4(d, i), MOEKIT_SUMS_4(d, i + 4), MOEKIT_SUMS_4(d, i + 8), MOEKIT_SUMS_4(d, i + 12)
-#define MOEKIT_SUMS_32(d, i) MOEKIT_SUMS_16(d, i), MOEKIT_SUMS_16(d, i + 16)
-#define MOEKIT_SUMS_128(d) \
-  MOEKIT_SUMS_32(d, 0), MOEKIT_SUMS_32(d, 32), MOEKIT_SUMS_32(d, 64), MOEKIT_SUMS_32(d, 96)
 #define MOEKIT_WGMMA(shape, ...)                                                      \
   if constexpr (std::is_same_v<Element, __half>) {                                    \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " __VA_ARGS__);  \

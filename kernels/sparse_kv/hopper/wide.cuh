@@ -18,7 +18,7 @@ constexpr int kLatentSteps = kRank / 16 - 1;
 // whole stage, and the rest in `q_tail` and `q_rope`. It passes through the last stage.
 __device__ inline void load_query(const Job& job, const Work& work, Shared& shared,
                                   uint32_t (&latent)[kLatentSteps][4]) {
-  const uint32_t staging = ptx::address(shared.tiles[kStages - 1]);
+  const uint32_t staging = ptx::shared_address(shared.tiles[kStages - 1]);
   const int piece = threadIdx.x % 8;
 #pragma unroll 1
   for (int row = threadIdx.x / 8; row < kHeads; row += kWarpgroup / 8) {
@@ -28,11 +28,12 @@ __device__ inline void load_query(const Job& job, const Work& work, Shared& shar
 #pragma unroll
     for (int atom = 0; atom < kLatentAtoms; ++atom) {
       uint32_t to = staging + swizzled(row, piece, kBandBytes) + atom * kAtomBytes;
-      if (atom == kLatentAtoms - 1 && piece >= 6) to = ptx::address(&shared.q_tail[piece % 2][row]);
+      if (atom == kLatentAtoms - 1 && piece >= 6)
+        to = ptx::shared_address(&shared.q_tail[piece % 2][row]);
       ptx::copy_16(to, from + atom * kAtomColumns, real);
     }
-    ptx::copy_16(ptx::address(shared.q_rope) + swizzled(row, piece, kAtomBytes), from + kRank,
-                 real);
+    ptx::copy_16(ptx::shared_address(shared.q_rope) + swizzled(row, piece, kAtomBytes),
+                 from + kRank, real);
   }
   ptx::wait_for_copies();
   ptx::sync<kScoreGroup, kWarpgroup>();
@@ -49,15 +50,15 @@ __device__ inline void load_query(const Job& job, const Work& work, Shared& shar
 template <typename Element, typename Function>
 __device__ void multiply_keys(float (&scores)[32], const uint32_t (&latent)[kLatentSteps][4],
                               Shared& shared, int stage, Function before_last) {
-  const uint32_t tile = ptx::address(shared.tiles[stage]);
+  const uint32_t tile = ptx::shared_address(shared.tiles[stage]);
   const uint64_t keys = ptx::operand(tile, kBandBytes);
   const uint64_t k_rope = ptx::operand(tile + kRopeOffset, kAtomBytes);
-  const uint64_t q_rope = ptx::operand(ptx::address(shared.q_rope), kAtomBytes);
+  const uint64_t q_rope = ptx::operand(ptx::shared_address(shared.q_rope), kAtomBytes);
   const auto columns = [&](int step) {
     return ptx::advance(keys, step / 4 * kAtomBytes + step % 4 * 32);
   };
   ptx::begin_products(scores);
-  ptx::product_64<Element, false>(scores, ptx::narrow_operand(ptx::address(shared.q_tail)),
+  ptx::product_64<Element, false>(scores, ptx::narrow_operand(ptx::shared_address(shared.q_tail)),
                                   columns(kLatentSteps));
 #pragma unroll
   for (int step = 0; step < kRope / 16; ++step) {
@@ -101,8 +102,8 @@ __device__ void compute_weights(const Job& job, Shared& shared) {
       shared.rescale[ring.stage][first_row() + 8] = second;
     }
     const int row = threadIdx.x / 32 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
-    const uint32_t weights =
-        ptx::address(shared.tiles[ring.stage]) + kRopeOffset + swizzled(row, half, kAtomBytes);
+    const uint32_t weights = ptx::shared_address(shared.tiles[ring.stage]) + kRopeOffset +
+                             swizzled(row, half, kAtomBytes);
 #pragma unroll
     for (int step = 0; step < kTileRows / 16; ++step) {
       uint32_t pairs[4];
@@ -140,7 +141,7 @@ __device__ void sum_values(const Job& job, const Maps& maps, Shared& shared) {
 #pragma unroll
       for (int i = 0; i < 128; ++i) sums[i] *= rescale[i / 2 % 2];
     }
-    const uint32_t start = ptx::address(shared.tiles[ring.stage]);
+    const uint32_t start = ptx::shared_address(shared.tiles[ring.stage]);
     const uint64_t weights = ptx::operand(start + kRopeOffset, kAtomBytes);
     const uint64_t values = ptx::operand(start + half * (kBandBytes / 2), kBandBytes);
     ptx::begin_products(sums);
