@@ -65,5 +65,11 @@ def test_a_slow_run_does_not_excuse_itself():
     assert verdicts([result(100)], new) == ["SLOWER"]
 
 
+def test_a_case_that_is_now_skipped_gets_a_row():
+    skipped = result(status="skipped")
+    assert verdicts([result()], [skipped]) == ["skipped"]
+    assert verdicts([skipped], [skipped]) == []
+
+
 def test_a_wrong_result_fails():
     assert baseline.compare([result()], [result(status="wrong")], 0.03).failures

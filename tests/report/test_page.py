@@ -92,10 +92,11 @@ def test_at_a_single_size_all_formats_share_a_panel():
     [
         (lines(record(100), ktransformers()) + '{"cut', 0, "line 3 is cut off"),
         (lines(record(150)), 1, "+50.0%"),
+        (lines(record(status="wrong", reason="row 3")), 1, "moekit was wrong at"),
         (lines(record(100, tokens=2)), 2, "no timed case in common"),
         ("not records", 2, "line 1 is not JSON"),
     ],
-    ids=["same", "slower", "unrelated", "bad"],
+    ids=["same", "slower", "wrong", "unrelated", "bad"],
 )
 def test_exit_status(tmp_path, new, status, said):
     (tmp_path / "old.jsonl").write_text(lines(record(100)))

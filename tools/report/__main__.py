@@ -10,6 +10,8 @@ from absl import flags
 from moekit import _cli
 from moekit.bench.harness import display
 from moekit.tools.report import baseline, reading, tables
+from moekit.tools.report.grouping import latest
+from moekit.tools.report.naming import describe
 
 _OUTPUT = flags.DEFINE_string("output", "report", "The folder for index.html and the plots.")
 _BASELINE = flags.DEFINE_string("baseline", None, "Earlier records. A slowdown then exits 1.")
@@ -37,6 +39,10 @@ def main(argv: list[str]) -> int:
 
     paths = dict.fromkeys(Path(name).expanduser() for name in argv[1:])
     results = [result for path in paths for result in reading.read(path, warn)]
+    for result in latest(results):
+        if result.status == "wrong":
+            name = f"{result.benchmark} {result.implementation}"
+            warn(f"{name} was wrong at {describe(result.case)}: {result.record.get('reason')}")
     comparison = None
     if _BASELINE.value is not None:
         old = reading.read(Path(_BASELINE.value).expanduser(), warn)

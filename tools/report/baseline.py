@@ -82,6 +82,8 @@ def compare(old: Sequence[Result], new: Sequence[Result], min_change: float) -> 
             changes.append(Change(earlier, result, verdict, ratio, margin))
         elif result.seconds:
             changes.append(Change(None, result, "new"))
+        elif earlier and result.status == "skipped":
+            changes.append(Change(earlier, result, "skipped"))
     rerun = {change.new.identity for change in changes}
     return Comparison(changes, [found[0] for key, found in before.items() if key not in rerun])
 
