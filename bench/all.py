@@ -62,6 +62,8 @@ _RUNS = (
     _Run("sparse_kv", ("--device=cuda",), _lacks_gpu),
     _Run("all_reduce", ("--mode=sweep",), _lacks_distributed),
     _Run("all_reduce", ("--mode=layer",), _lacks_distributed),
+    _Run("all_reduce", ("--mode=training",), _lacks_distributed),
+    _Run("all_reduce", ("--mode=kernels", "--device=cpu")),
     _Run("all_reduce", ("--mode=kernels", "--device=cuda"), _lacks_gpu),
     _Run("quality", (), _lacks_model),
     _Run("model", (), _lacks_model),
