@@ -104,9 +104,9 @@ class Worker:
         return result
 
     def close(self) -> None:
+        self._process.terminate()
         # An idle worker may sleep through the signal: NVRTC, for one, makes reads restart after it.
         self._connection.close()
-        self._process.terminate()
         self._process.wait()
 
 
