@@ -21,8 +21,8 @@ from moekit.bench.harness.devices import Device
 from moekit.bench.harness.records import Recorder
 from moekit.bench.harness.timing import Schedule
 from moekit.bench.shapes import SHAPES
-from moekit.kernels.collectives._formats import FORMATS
-from moekit.kernels.collectives._plan import ALGORITHMS
+from moekit.kernels.collectives.planning import ALGORITHMS
+from moekit.kernels.collectives.wire_formats import FORMATS
 
 _MODES = ["sweep", "layer", "kernels", "training", "model"]
 _SWEEP_KIB = [16, 64, 256, 1024, 4096, 16384, 32768, 131072]

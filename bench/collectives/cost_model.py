@@ -3,7 +3,7 @@
 import dataclasses
 
 from moekit.bench.harness import display
-from moekit.kernels.collectives import _plan
+from moekit.kernels.collectives import planning
 
 _RANK_COUNTS = (8, 16, 32, 64, 128, 256)
 
@@ -19,8 +19,8 @@ class Model:
         return 2 * (ranks - 1) * (self.message + nbytes / ranks / self.link)
 
     def compressed_seconds(self, count: int, ranks: int, algorithm: str = "auto") -> float:
-        per_value = _plan.PACKED_BYTES_PER_VALUE
-        plan = _plan.plan(count, ranks, self.device_type, algorithm, per_value)
+        per_value = planning.PACKED_BYTES_PER_VALUE
+        plan = planning.plan(count, ranks, self.device_type, algorithm, per_value)
         rounds, chunks = 1 if plan.algorithm == "gather" else 2, len(plan.chunks())
         wire = rounds * (ranks - 1) * plan.width * per_value / self.link
         messages = rounds * (ranks - 1) * self.message

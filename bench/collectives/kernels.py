@@ -18,8 +18,14 @@ from moekit.bench.harness.timing import Contender, Schedule, measure
 from moekit.golden import quant_all_reduce as golden
 from moekit.golden.arrays import Array, to_numpy
 from moekit.golden.compare import EXACT, compare
-from moekit.kernels.collectives import _codec
-from moekit.kernels.collectives._formats import BLOCK, FORMATS, SCALE_BYTES, new_packets, round_up
+from moekit.kernels.collectives import codec
+from moekit.kernels.collectives.wire_formats import (
+    BLOCK,
+    FORMATS,
+    SCALE_BYTES,
+    new_packets,
+    round_up,
+)
 
 _RANKS = 8
 # Blocks are independent, and this many of each row, from the first to the last, are checked.
@@ -56,26 +62,26 @@ def _passes(format: str, x: Tensor) -> dict[str, _Pass]:
     own_sum = functools.reduce(np.add, restored[1:], sample(x[:1]).astype(np.float32))
     return {
         "quantise": _Pass(
-            functools.partial(_codec.quantize, wire, x, packets, width),
+            functools.partial(codec.quantize, wire, x, packets, width),
             x.nbytes + packets.nbytes,
             lambda: sample_packets(packets),
             packed(sample(x)),
         ),
         "dequantise": _Pass(
-            functools.partial(_codec.dequantize, wire, packets, out, width),
+            functools.partial(codec.dequantize, wire, packets, out, width),
             packets.nbytes + out.nbytes,
             lambda: sample(out),
             golden.quant_all_reduce([codes], [scales]),
         ),
         "reduce": _Pass(
-            functools.partial(_codec.reduce, wire, packets, out[0], width),
+            functools.partial(codec.reduce, wire, packets, out[0], width),
             packets.nbytes + out[0].nbytes,
             lambda: sample(out[0]),
             golden.quant_all_reduce(list(codes), list(scales)),
         ),
         "reduce and quantise": _Pass(
             functools.partial(
-                _codec.reduce_and_quantize, wire, x[0], packets, target, width, skip=0
+                codec.reduce_and_quantize, wire, x[0], packets, target, width, skip=0
             ),
             x[0].nbytes + packets.nbytes,
             lambda: sample_packets(target),
@@ -90,7 +96,7 @@ def run(
     if device.is_cpu and max(counts) * 8 > machine.available_memory_bytes():
         raise UsageError(f"{kib_or_mib(max(counts))} does not fit in memory; lower --sizes_kib")
     try:
-        kernel = _codec.cpu_kernel() if device.is_cpu else "triton"
+        kernel = codec.cpu_kernel() if device.is_cpu else "triton"
     except ValueError as error:
         raise UsageError(error) from None
     settings = {"kernel": kernel, "threads": torch.get_num_threads() if device.is_cpu else None}

@@ -6,15 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moekit.kernels.collectives import _codec, _handshake, _plan, _tracing
-from moekit.kernels.collectives._formats import (
+from moekit.kernels.collectives import _handshake, _tracing, codec, planning
+from moekit.kernels.collectives._handshake import Channel
+from moekit.kernels.collectives._link import Link
+from moekit.kernels.collectives.wire_formats import (
     DENSE_TYPES,
     FORMATS,
     Format,
     check_choice,
 )
-from moekit.kernels.collectives._handshake import Channel
-from moekit.kernels.collectives._link import Link
 
 
 def compressed_all_reduce(
@@ -66,14 +66,14 @@ def all_reduce(
     if out is not None and direct:
         result = out.detach().view(-1)
     else:
-        result = _codec.new_result(source.numel(), dtype, x.device)
-    plan = _plan.plan(
-        source.numel(), link.size, x.device.type, algorithm, _plan.PACKED_BYTES_PER_VALUE
+        result = codec.new_result(source.numel(), dtype, x.device)
+    plan = planning.plan(
+        source.numel(), link.size, x.device.type, algorithm, planning.PACKED_BYTES_PER_VALUE
     )
     channel = Channel(link, call if check else None, x, plan)
     steps = _gather if plan.algorithm == "gather" else _slices
     factor = 1 / link.size if op == "mean" else 1.0
-    _plan.overlap(
+    planning.overlap(
         steps(
             channel,
             FORMATS[format],
@@ -102,9 +102,9 @@ def _check_arguments(
         raise TypeError(f"x must be a float tensor, got {x.dtype}")
     check_choice("format", format, FORMATS)
     check_choice("op", op, ("sum", "mean"))
-    check_choice("algorithm", algorithm, _plan.ALGORITHMS)
+    check_choice("algorithm", algorithm, planning.ALGORITHMS)
     if x.is_cpu:
-        _codec.cpu_kernel()  # Refuses a bad MOEKIT_ISA while the other ranks can still be told.
+        codec.cpu_kernel()  # Refuses a bad MOEKIT_ISA while the other ranks can still be told.
     if out is not None:
         link.check_tensor("out", out)
         if (out.shape, out.dtype, out.device) != (x.shape, x.dtype, x.device):
@@ -131,11 +131,11 @@ def _gather(
 ) -> Iterator[None]:
     """Every rank sends all its values to every other, and sums them itself."""
     packets = channel.packets()
-    _codec.quantize(format, x, packets[channel.rank : channel.rank + 1], width, residual=residual)
+    codec.quantize(format, x, packets[channel.rank : channel.rank + 1], width, residual=residual)
     wait = channel.all_gather(packets)
     yield
     wait()
-    _codec.reduce(format, packets, out, width, factor=factor)
+    codec.reduce(format, packets, out, width, factor=factor)
 
 
 def _slices(
@@ -149,12 +149,12 @@ def _slices(
 ) -> Iterator[None]:
     """Rank r sums slice r, its own share unquantised, and sends everyone the quantised sum."""
     received, packets = channel.packets(), channel.packets()
-    _codec.quantize(format, x, packets, width, residual=residual, skip=channel.rank)
+    codec.quantize(format, x, packets, width, residual=residual, skip=channel.rank)
     wait = channel.all_to_all(packets, received, own=False)
     yield
     wait()
     own = slice(channel.rank * width, (channel.rank + 1) * width)
-    _codec.reduce_and_quantize(
+    codec.reduce_and_quantize(
         format,
         x[own],
         received,
@@ -166,7 +166,7 @@ def _slices(
     wait = channel.all_gather(packets)
     yield
     wait()
-    _codec.dequantize(format, packets, out, width, factor=factor)
+    codec.dequantize(format, packets, out, width, factor=factor)
 
 
 @torch.library.custom_op("moekit::compressed_all_reduce", mutates_args=())

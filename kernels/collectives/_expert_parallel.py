@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moekit.kernels.collectives import _handshake
-from moekit.kernels.collectives._formats import DENSE_TYPES, find_format
 from moekit.kernels.collectives._link import Link
 from moekit.kernels.collectives._token_exchange import Combine, Dispatch, Route
+from moekit.kernels.collectives.wire_formats import DENSE_TYPES, find_format
 
 # What a rank tells the others about gradients.
 _GRAD_MODE, _INPUTS_NEED_GRAD, _EXPERTS_NEED_GRAD = 1, 2, 4

@@ -16,16 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moekit.kernels.collectives import _plan
-from moekit.kernels.collectives._formats import new_packets, packet_bytes
+from moekit.kernels.collectives import planning
 from moekit.kernels.collectives._link import Link, Wait
+from moekit.kernels.collectives.wire_formats import new_packets, packet_bytes
 
 # Change it with the packets' layout or the plan.
 _VERSION = 1
 _HEADER = struct.Struct("<8s?qq231s")
 _MAX_LISTED = 4
 _NOTHING = torch.empty(0, device="cpu")
-# `_plan.overlap` has two chunks of one buffer under way, or three chunks of two.
+# `planning.overlap` has two chunks of one buffer under way, or three chunks of two.
 _LIVE_BUFFERS = {"gather": 2, "slices": 6}
 
 
@@ -117,7 +117,7 @@ class Channel:
     of the first packet, which saves a round trip.
     """
 
-    def __init__(self, link: Link, call: str | None, x: Tensor, plan: _plan.Plan) -> None:
+    def __init__(self, link: Link, call: str | None, x: Tensor, plan: planning.Plan) -> None:
         self.rank, self.size, self._width = link.rank, link.size, plan.width
         self._link, self._device, self._direct = link, x.device, link.is_direct(x)
         self._slots = itertools.cycle(range(_LIVE_BUFFERS[plan.algorithm]))
@@ -179,7 +179,7 @@ class Channel:
 
 def _scratch(link: Link) -> Sequence[Tensor]:
     """Buffers with a row for each rank, which holds the longest message that any call can send."""
-    capacity = _HEADER.size + packet_bytes(_plan.widest(link.size, "cpu"))
+    capacity = _HEADER.size + packet_bytes(planning.widest(link.size, "cpu"))
     return _buffers(link.identity, link.size, capacity)
 
 

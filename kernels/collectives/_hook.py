@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from moekit.kernels.collectives._compressed import all_reduce
-from moekit.kernels.collectives._formats import find_format
 from moekit.kernels.collectives._link import HOOK_TAG, Link, background
+from moekit.kernels.collectives.wire_formats import find_format
 
 
 class _State:

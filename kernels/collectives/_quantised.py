@@ -6,8 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moekit.kernels.collectives import _codec, _handshake, _plan, _tracing
-from moekit.kernels.collectives._formats import (
+from moekit.kernels.collectives import _handshake, _tracing, codec, planning
+from moekit.kernels.collectives._handshake import Channel
+from moekit.kernels.collectives._link import Link
+from moekit.kernels.collectives.wire_formats import (
     BLOCK,
     CODES,
     DENSE_TYPES,
@@ -17,8 +19,6 @@ from moekit.kernels.collectives._formats import (
     check_choice,
     round_up,
 )
-from moekit.kernels.collectives._handshake import Channel
-from moekit.kernels.collectives._link import Link
 
 
 def quant_all_reduce(
@@ -55,21 +55,21 @@ def quant_all_reduce(
         format = _format_of(link, x, scales)
         check_choice("op", op, OPS)
         check_choice("out_dtype", out_dtype, DENSE_TYPES)
-        check_choice("algorithm", algorithm, _plan.ALGORITHMS)
+        check_choice("algorithm", algorithm, planning.ALGORITHMS)
         if x.is_cpu:
-            _codec.cpu_kernel()
+            codec.cpu_kernel()
     options = f"groups of {format.group}, {op}, {out_dtype}, {algorithm}"
     call = f"quant_all_reduce({_handshake.describe(x)}, {options})"
     count = x.numel()
-    plan = _plan.plan(count, link.size, x.device.type, algorithm, out_dtype.itemsize)
+    plan = planning.plan(count, link.size, x.device.type, algorithm, out_dtype.itemsize)
     codes, scale_bytes = _bytes(x), _bytes(scales)
     # Padded to whole chunks, so that slices are gathered straight into the result.
     padded = count if plan.algorithm == "gather" else round_up(count, plan.step)
-    out = _codec.new_result(padded, out_dtype, x.device)
+    out = codec.new_result(padded, out_dtype, x.device)
     channel = Channel(link, call if check else None, x, plan)
     steps = _gather if plan.algorithm == "gather" else _slices
     per_byte = BLOCK // SCALE_BYTES
-    _plan.overlap(
+    planning.overlap(
         steps(
             channel,
             format,
@@ -149,7 +149,7 @@ def _gather(
     wait = channel.all_gather(packets)
     yield
     wait()
-    _codec.reduce(format, packets, out, width, op=op)
+    codec.reduce(format, packets, out, width, op=op)
 
 
 def _slices(
@@ -168,7 +168,7 @@ def _slices(
     yield
     wait()
     rows = out.view(channel.size, width)
-    _codec.reduce(format, received, rows[channel.rank], width, op=op)
+    codec.reduce(format, received, rows[channel.rank], width, op=op)
     wait = channel.all_gather(rows)
     yield
     wait()

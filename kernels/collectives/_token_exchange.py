@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from moekit.kernels.collectives import _codec, _handshake
-from moekit.kernels.collectives._formats import Format, new_packets
+from moekit.kernels.collectives import _handshake, codec
 from moekit.kernels.collectives._link import Link, Wait
+from moekit.kernels.collectives.wire_formats import Format, new_packets
 
 
 class Arrivals(NamedTuple):
@@ -110,7 +110,7 @@ def _encode(rows: Tensor, format: Format | None) -> Tensor:
     if format is None:
         return rows
     packets = new_packets(rows.shape[0], rows.shape[1], rows.device)
-    _codec.quantize(format, rows.contiguous(), packets, rows.shape[1])
+    codec.quantize(format, rows.contiguous(), packets, rows.shape[1])
     return packets
 
 
@@ -118,7 +118,7 @@ def _decode(packets: Tensor, format: Format | None, like: Tensor) -> Tensor:
     if format is None:
         return packets
     rows = like.new_empty(packets.shape[0], like.shape[1])
-    _codec.dequantize(format, packets, rows, like.shape[1])
+    codec.dequantize(format, packets, rows, like.shape[1])
     return rows
 
 

@@ -8,10 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
-from moekit.kernels.collectives._formats import BLOCK, CODES, OPS, ceil_div
+from moekit.kernels.collectives.wire_formats import BLOCK, CODES, OPS, ceil_div
 
 if TYPE_CHECKING:
-    from moekit.kernels.collectives._codec import Job
+    from moekit.kernels.collectives.codec import Job
 
 _INT8, _E4M3 = tl.constexpr(0), tl.constexpr(1)
 _SUM, _MAX = tl.constexpr(0), tl.constexpr(1)

@@ -1,4 +1,4 @@
-// Takes raw addresses: _codec.py sizes the buffers and keeps them alive.
+// Takes raw addresses: codec.py sizes the buffers and keeps them alive.
 #include <pybind11/pybind11.h>
 #include <sys/mman.h>
 

@@ -19,7 +19,7 @@ constexpr int kBlock = 128;
 constexpr int kMxGroup = 32;
 constexpr int kScaleBytes = 4;
 
-// _formats.py has the same numbers.
+// wire_formats.py has the same numbers.
 enum class Code { kInt8, kE4m3, kE5m2 };
 enum class Dense { kFloat32, kFloat16, kBfloat16 };
 enum class Op { kSum, kMax, kMin };

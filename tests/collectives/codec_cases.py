@@ -9,8 +9,14 @@ from moekit.golden.arrays import to_numpy
 from moekit.golden.compare import EXACT, assert_close
 from moekit.golden.loader import to_torch
 from moekit.golden.quant_all_reduce.reference import round_to
-from moekit.kernels.collectives import _codec
-from moekit.kernels.collectives._formats import DENSE_TYPES, FORMATS, OPS, packet_bytes, round_up
+from moekit.kernels.collectives import codec
+from moekit.kernels.collectives.wire_formats import (
+    DENSE_TYPES,
+    FORMATS,
+    OPS,
+    packet_bytes,
+    round_up,
+)
 
 GUARD = 0xA5
 # Rows, width and missing values: on, below and above the edges of a block and of a GPU tile.
@@ -73,11 +79,11 @@ class Guarded:
 def check_round_trip(device, format, x, rows, width):
     codes, scales = golden.quantize(padded(x, rows, width), format)
     packets = Guarded((rows, packet_bytes(width)), torch.uint8, device)
-    _codec.quantize(FORMATS[format], x.to(device), packets.tensor, width)
+    codec.quantize(FORMATS[format], x.to(device), packets.tensor, width)
     assert_packets(packets.checked(), codes, scales)
 
     out = Guarded(x.shape, x.dtype, device)
-    _codec.dequantize(FORMATS[format], packets.tensor, out.tensor, width, factor=0.3)
+    codec.dequantize(FORMATS[format], packets.tensor, out.tensor, width, factor=0.3)
     expected = golden.dequantize(codes, scales)[:, :width].reshape(-1)[: x.numel()]
     assert_close(out.checked(), round_to(expected * np.float32(0.3), x.dtype), EXACT)
 
@@ -113,7 +119,7 @@ class CodecCases:
             scales[:, -3:] = [1e-42, 3e38, np.nan]
         dtype = DENSE_TYPES[(OPS.index(op) + list(FORMATS).index(format)) % 3]
         out = Guarded((4200,), dtype, device)
-        _codec.reduce(FORMATS[format], pack(codes, scales).to(device), out.tensor, 4224, op=op)
+        codec.reduce(FORMATS[format], pack(codes, scales).to(device), out.tensor, 4224, op=op)
         expected = golden.quant_all_reduce(codes, scales, op, dtype)
         assert_close(out.checked(), expected[:4200], EXACT)
 
@@ -125,7 +131,7 @@ class CodecCases:
         residual = Guarded(x.shape, torch.float32, device)
         residual.tensor.copy_(before)
         packets = Guarded((rows, packet_bytes(width)), torch.uint8, device).tensor
-        _codec.quantize(
+        codec.quantize(
             FORMATS[format], x.to(device), packets, width, residual=residual.tensor, skip=skip
         )
         values = padded(x + before, rows, width)
@@ -149,7 +155,7 @@ class CodecCases:
             total = total + golden.dequantize(codes[row], scales[row])
         target = Guarded((1, packet_bytes(width)), torch.uint8, device)
         x, residual, packets = (t.to(device) for t in (x, residual, pack(codes, scales)))
-        _codec.reduce_and_quantize(
+        codec.reduce_and_quantize(
             FORMATS[format], x, packets, target.tensor, width, skip=skip, residual=residual
         )
         expected = golden.quantize(total, format)

@@ -12,7 +12,7 @@ from moekit.golden.arrays import to_float64
 from moekit.golden.compare import EXACT, assert_close
 from moekit.golden.loader import load, to_torch
 from moekit.kernels import compressed_all_reduce, quant_all_reduce
-from moekit.kernels.collectives import _link, _plan
+from moekit.kernels.collectives import _link, planning
 from tests.collectives.ranks import same_bits
 
 
@@ -21,8 +21,8 @@ def settings(*, chunked=False, collectives=False):
     """`chunked` cuts even small tensors up. `collectives` makes the calls that NCCL would get."""
     with contextlib.ExitStack() as stack:
         if chunked:
-            small = {kind: sizes._replace(message=384) for kind, sizes in _plan._SIZES.items()}
-            stack.enter_context(mock.patch.dict(_plan._SIZES, small))
+            small = {kind: sizes._replace(message=384) for kind, sizes in planning._SIZES.items()}
+            stack.enter_context(mock.patch.dict(planning._SIZES, small))
             # Between the sizes of the messages, so that both threads send some.
             stack.enter_context(mock.patch.object(_link, "_HAND_OFF_BYTES", 500))
         if collectives:

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from moekit.golden import quant_all_reduce as golden
 from moekit.golden.compare import EXACT, assert_close
 from moekit.kernels import compressed_all_reduce, quant_all_reduce
-from moekit.kernels.collectives import _codec, _link, _plan
-from moekit.kernels.collectives._formats import FORMATS
+from moekit.kernels.collectives import _link, codec, planning
+from moekit.kernels.collectives.wire_formats import FORMATS
 from tests.collectives import rank_work
 from tests.collectives.rank_work import check_sum, drawn, exact_sum
 from tests.collectives.ranks import same_bits
@@ -62,7 +62,7 @@ def test_quant_all_reduce_takes_strided_tensors(ranks):
     ],
 )
 def test_the_algorithm_follows_size_and_rank_count(count, size, result_bytes, algorithm):
-    assert _plan.plan(count, size, "cpu", "auto", result_bytes).algorithm == algorithm
+    assert planning.plan(count, size, "cpu", "auto", result_bytes).algorithm == algorithm
 
 
 def test_int8_error_at_eight_ranks_is_under_1_2_percent(ranks):
@@ -147,7 +147,7 @@ def test_out_may_be_strided_or_overlap_x(ranks, algorithm):
 
 def _record_steps(group, algorithm):
     steps, sent = [], []
-    exchange, run = _link.Link.exchange, _codec._run
+    exchange, run = _link.Link.exchange, codec._run
 
     def spy_exchange(link, sends, receives, **options):
         sent.append(sends[1 - link.rank].nbytes)
@@ -157,7 +157,7 @@ def _record_steps(group, algorithm):
 
     with (
         mock.patch.object(_link.Link, "exchange", spy_exchange),
-        mock.patch.object(_codec, "_run", lambda job: (steps.append(0), run(job))),
+        mock.patch.object(codec, "_run", lambda job: (steps.append(0), run(job))),
     ):
         compressed_all_reduce(drawn(0, 1 << 23, torch.bfloat16), group=group, algorithm=algorithm)
     in_flight = itertools.accumulate(steps)

@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
-from moekit.kernels.collectives import _codec, _native
-from moekit.kernels.collectives._formats import FORMATS, new_packets
+from moekit.kernels.collectives import _native, codec
+from moekit.kernels.collectives.wire_formats import FORMATS, new_packets
 from tests.collectives.codec_cases import CodecCases, check_round_trip, gaussian
 
 ISA_OF_KERNEL = {"avx512": "avx512_vnni", "avx2": "avx2", "portable": "scalar"}
@@ -16,7 +16,7 @@ class TestCpu(CodecCases):
     @pytest.fixture(params=_native.isas())
     def device(self, request, monkeypatch):
         monkeypatch.setenv("MOEKIT_ISA", ISA_OF_KERNEL[request.param])
-        assert _codec.cpu_kernel() == request.param
+        assert codec.cpu_kernel() == request.param
         return "cpu"
 
 
@@ -29,7 +29,7 @@ class TestTritonInterpreter(CodecCases):
         pytest.importorskip("triton")
         from moekit.kernels.collectives import _triton_codec
 
-        monkeypatch.setattr(_codec, "_run", _triton_codec.run)
+        monkeypatch.setattr(codec, "_run", _triton_codec.run)
         return "cpu"
 
 
@@ -41,4 +41,4 @@ def test_threads_share_rows_whose_ends_fall_inside_a_task(monkeypatch):
 def test_an_unknown_isa_is_refused(monkeypatch):
     monkeypatch.setenv("MOEKIT_ISA", "sse9")
     with pytest.raises(ValueError, match="MOEKIT_ISA must be one of"):
-        _codec.quantize(FORMATS["int8"], torch.ones(4), new_packets(1, 4, "cpu"), 4)
+        codec.quantize(FORMATS["int8"], torch.ones(4), new_packets(1, 4, "cpu"), 4)

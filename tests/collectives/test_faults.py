@@ -18,7 +18,7 @@ from moekit.kernels import (
     compression_hook,
     quant_all_reduce,
 )
-from moekit.kernels.collectives import _codec
+from moekit.kernels.collectives import codec
 from tests.collectives import rank_work
 from tests.collectives.ranks import Died, Ranks
 
@@ -134,14 +134,14 @@ def _timed_failure(call, *arguments, **options):
 def _die_at_pass(group, call, passes, options):
     if dist.get_rank() != 1:
         return _timed_failure(call, group, timeout=3, **options)
-    run, left = _codec._run, iter(range(passes))
+    run, left = codec._run, iter(range(passes))
 
     def run_or_die(job):
         if next(left, None) is None:
             os.kill(os.getpid(), signal.SIGKILL)
         run(job)
 
-    with mock.patch.object(_codec, "_run", run_or_die):
+    with mock.patch.object(codec, "_run", run_or_die):
         call(group, timeout=3, **options)
 
 

@@ -11,8 +11,8 @@ from moekit.golden import quant_all_reduce as golden
 from moekit.golden.compare import Tolerance
 from moekit.golden.expert_layer import layer_tolerance
 from moekit.kernels import compressed_all_reduce
-from moekit.kernels.collectives import _codec
-from moekit.kernels.collectives._formats import FORMATS, new_packets
+from moekit.kernels.collectives import codec
+from moekit.kernels.collectives.wire_formats import FORMATS, new_packets
 from tests.collectives import rank_work
 from tests.collectives.codec_cases import CodecCases
 from tests.collectives.layer_work import Setup, check_training
@@ -34,10 +34,10 @@ def test_offsets_past_two_to_the_31():
     x = torch.zeros(rows * width, dtype=torch.bfloat16, device="cuda")
     x[-256:] = torch.arange(256, device="cuda") % 128
     packets = new_packets(rows, width, x.device)
-    _codec.quantize(format, x, packets, width)
-    _codec.dequantize(format, packets, x, width, factor=-1.0)
+    codec.quantize(format, x, packets, width)
+    codec.dequantize(format, packets, x, width, factor=-1.0)
     assert (-x[-256:]).tolist() == [*range(128)] * 2
-    _codec.reduce(format, packets, x[:width], width)
+    codec.reduce(format, packets, x[:width], width)
     assert x[width - 256 : width].tolist() == [*range(128)] * 2
 
 

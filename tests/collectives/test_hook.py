@@ -7,7 +7,7 @@ import pytest
 
 from moekit.bench.collectives.training import fit
 from moekit.kernels import compression_hook
-from moekit.kernels.collectives import _plan
+from moekit.kernels.collectives import planning
 from tests.collectives import known_gradient
 from tests.collectives.rank_work import exact_sum, relative_error
 
@@ -25,7 +25,7 @@ def _gradients(group, algorithm, *arguments):
     def forced(plan, count, size, device_type, _, result_bytes):
         return plan(count, size, device_type, algorithm, result_bytes)
 
-    with mock.patch.object(_plan, "plan", functools.partial(forced, _plan.plan)):
+    with mock.patch.object(planning, "plan", functools.partial(forced, planning.plan)):
         return known_gradient.gradients(group, *arguments)
 
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from moekit.kernels.collectives._formats import BLOCK, SCALE_BYTES, ceil_div, round_up
+from moekit.kernels.collectives.wire_formats import BLOCK, SCALE_BYTES, ceil_div, round_up
 
 ALGORITHMS = ("auto", "gather", "slices")
 PACKED_BYTES_PER_VALUE = (BLOCK + SCALE_BYTES) / BLOCK

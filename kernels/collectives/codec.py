@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import moekit.kernels.collectives._native as _native
-from moekit.kernels.collectives._formats import CODES, DENSE_TYPES, OPS, Format, check_choice
+from moekit.kernels.collectives.wire_formats import CODES, DENSE_TYPES, OPS, Format, check_choice
 
 # Fewer values than this are done before a sleeping thread has woken.
 _VALUES_PER_THREAD = 1 << 17
