@@ -1,7 +1,5 @@
 """The flags and actions that every family has. A family's `command.py` may call these."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 import json

@@ -1,7 +1,5 @@
 """Reads NumPy arrays and torch tensors alike, without importing torch."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a golden case is, and the random numbers that cases draw."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Callable, Mapping

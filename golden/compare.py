@@ -9,8 +9,6 @@ The worst row and the worst element decide. Shape and dtype must match, integers
 and NaN and infinity must sit in the same places.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Gives tests their goldens: from runfiles under Bazel, made on demand under plain pytest."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import os

@@ -1,7 +1,5 @@
 """Finds the op families. Each sub-package of `moekit.golden` is one, and exports `CASES`."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import pkgutil
@@ -10,9 +8,13 @@ from types import ModuleType
 import moekit.golden
 from moekit.golden.case import Case
 
+# A family has its op's name, but for these two. A folder of the family's name is only an alias.
+_FAMILY_OF_OP = {"collectives": "quant_all_reduce", "cpu_moe": "expert_layer"}
+
 
 def families() -> list[str]:
-    return sorted(m.name for m in pkgutil.iter_modules(moekit.golden.__path__) if m.ispkg)
+    folders = (m.name for m in pkgutil.iter_modules(moekit.golden.__path__) if m.ispkg)
+    return sorted({_FAMILY_OF_OP.get(folder, folder) for folder in folders})
 
 
 def cases(family: str) -> dict[str, Case]:
@@ -40,4 +42,5 @@ def command(family: str) -> ModuleType | None:
 def _package(family: str) -> str:
     if family not in families():
         raise ValueError(f"unknown family {family!r}; choose from {', '.join(families())}")
-    return f"moekit.golden.{family}"
+    op = next((op for op, name in _FAMILY_OF_OP.items() if name == family), family)
+    return f"moekit.golden.{op}"

@@ -1,7 +1,5 @@
 """A case on disk: one raw little-endian `.bin` file per tensor, and `manifest.json`."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import json

@@ -1,7 +1,4 @@
-"""The expert layer: its float64 reference, its tolerances and its cases."""
+"""Another name for `moekit.golden.cpu_moe`. Sharing `__path__` shares the submodules too."""
 
-from moekit.golden.expert_layer.cases import CASES
-from moekit.golden.expert_layer.reference import ACTIVATIONS, expert_layer, stacked
-from moekit.golden.expert_layer.tolerances import expected_error, layer_tolerance
-
-__all__ = ["ACTIVATIONS", "CASES", "expected_error", "expert_layer", "layer_tolerance", "stacked"]
+from moekit.golden.cpu_moe import *  # noqa: F403
+from moekit.golden.cpu_moe import __all__, __path__, cases, reference, tolerances  # noqa: F401

@@ -1,7 +1,5 @@
 """The named cases: a layer, its input, its output and all of its gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,14 +1,12 @@
 """The expert layer's gradients, the dispatch plan and the routers, in float64."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 import numpy as np
 
 from moekit.golden.arrays import Array, to_float64, to_numpy
-from moekit.golden.expert_layer import ACTIVATIONS, expert_layer, stacked
+from moekit.golden.cpu_moe import ACTIVATIONS, expert_layer, stacked
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 

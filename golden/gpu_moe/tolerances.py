@@ -1,7 +1,5 @@
 """How wrong the layer's output and gradients may be, from the roundings on the way to them."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,4 @@
-"""The quantised all-reduce: its float32 reference, the quantisers, tolerances and cases."""
+"""Another name for `moekit.golden.collectives`. Sharing `__path__` shares the submodules too."""
 
-from moekit.golden.quant_all_reduce.cases import CASES
-from moekit.golden.quant_all_reduce.reference import dequantize, quant_all_reduce, quantize
-from moekit.golden.quant_all_reduce.tolerances import expected_error, sum_tolerance
-
-__all__ = ["CASES", "dequantize", "expected_error", "quant_all_reduce", "quantize", "sum_tolerance"]
+from moekit.golden.collectives import *  # noqa: F403
+from moekit.golden.collectives import __all__, __path__, cases, reference, tolerances  # noqa: F401

@@ -1,7 +1,5 @@
 """The named cases, in the files and layouts that CANN's tests read."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

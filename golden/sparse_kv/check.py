@@ -1,7 +1,5 @@
 """Compares a folder of a device's output files with a case."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """NumPy references. They take arrays or torch tensors, with the kernels' arguments."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

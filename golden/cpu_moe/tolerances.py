@@ -3,8 +3,6 @@
 Independent roundings add in squares. Every error here is an RMS, relative to the rounded values.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

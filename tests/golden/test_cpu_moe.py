@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from moekit.golden import registry
 from moekit.golden.compare import Tolerance, assert_close, compare
-from moekit.golden.expert_layer import ACTIVATIONS, expert_layer, layer_tolerance, stacked
+from moekit.golden.cpu_moe import ACTIVATIONS, expert_layer, layer_tolerance, stacked
 from moekit.golden.loader import load, to_torch
 
 FLOAT32_ROUNDING = Tolerance(row=2**-24, element=2**-24)

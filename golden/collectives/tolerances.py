@@ -1,15 +1,13 @@
 """How wrong a right compressed sum of Gaussian values may be. Errors are relative RMS."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 import ml_dtypes
 
 from moekit.golden.arrays import to_dtype
+from moekit.golden.collectives.reference import FORMATS
 from moekit.golden.compare import Tolerance
-from moekit.golden.quant_all_reduce.reference import FORMATS
 
 # The largest of 128 Gaussian values, which maps to 127, is near 2.8 sigma.
 _INT8_ROUNDING = 2.8 / 127 / math.sqrt(12)

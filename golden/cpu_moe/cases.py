@@ -1,7 +1,5 @@
 """The expert layer's named cases."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +7,7 @@ import numpy as np
 
 from moekit.golden.arrays import Array, to_dtype
 from moekit.golden.case import Case, reproducible
-from moekit.golden.expert_layer.reference import expert_layer, stacked
+from moekit.golden.cpu_moe.reference import expert_layer, stacked
 
 
 def _route(

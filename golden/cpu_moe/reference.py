@@ -1,7 +1,5 @@
 """The expert layer in float64, written to be read rather than to be fast."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

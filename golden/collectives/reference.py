@@ -1,7 +1,5 @@
 """The all-reduce without a process group. Its arithmetic is float32 by definition."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The quantised all-reduce's named cases, in the files that CANN's tests read."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 
 from moekit.golden.arrays import Array, is_integer, to_dtype
 from moekit.golden.case import Case
-from moekit.golden.quant_all_reduce import reference
+from moekit.golden.collectives import reference
 
 TYPES = {
     "int": "int32",

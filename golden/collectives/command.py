@@ -1,7 +1,5 @@
 """`moekit golden quant_all_reduce`: named cases, or CANN's twelve positional arguments."""
 
-from __future__ import annotations
-
 import sys
 
 from absl import flags
@@ -9,7 +7,7 @@ from absl import flags
 from moekit._cli import UsageError
 from moekit.golden import actions, registry
 from moekit.golden.case import Case, check_name
-from moekit.golden.quant_all_reduce.cases import build
+from moekit.golden.collectives.cases import build
 
 _FAMILY = "quant_all_reduce"
 _ARGUMENT_COUNT = 12
