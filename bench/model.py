@@ -147,7 +147,7 @@ def _text(model: real_model.RealModel) -> Text:
 
 
 def _enter_llama_cpp(run: _Run, formats: list[str], threads: int) -> None:
-    from moekit.kernels.models._files import Files
+    from moekit.kernels.checkpoints import Files
 
     target = _ISA.value
     try:

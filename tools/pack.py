@@ -31,16 +31,17 @@ def main(argv: list[str]) -> None:
     model, destination = argv[1], Path(argv[2]).expanduser()
     try:
         from moekit.kernels import CpuPool
-        from moekit.kernels.models import _checkpoint, _pack
+        from moekit.kernels.models import pack_model
     except ImportError as error:
         raise _cli.UsageError(str(error)) from error
     # As an exception, so that the half-written folder is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    _pack.check_destination(destination)
+    gguf_file, revision = _GGUF_FILE.value, _REVISION.value
     try:
-        checkpoint = _checkpoint.open_checkpoint(model, _GGUF_FILE.value, _REVISION.value)
         pool = CpuPool(_THREADS.value) if _THREADS.value else None
-        formats = _pack.pack(checkpoint, destination, _FORMAT.value, pool)
+        formats = pack_model(
+            model, destination, _FORMAT.value, gguf_file=gguf_file, pool=pool, revision=revision
+        )
     except (ValueError, MemoryError) as error:
         raise _cli.UsageError(str(error) or "out of memory") from error
     layers = ", ".join(f"{count} as {name}" for name, count in collections.Counter(formats).items())

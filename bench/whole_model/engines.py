@@ -6,7 +6,6 @@ import functools
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -139,12 +138,11 @@ class Moekit(_TorchEngine):
 
     def seconds_to_reopen(self, token: int) -> float:
         """Packs the model, and takes its place with the packed one."""
-        from moekit.kernels.models import _checkpoint, _pack
+        from moekit.kernels.models import pack_model
 
         self._model = None
         machine.cache_dir().mkdir(parents=True, exist_ok=True)  # /tmp may be in memory.
         with tempfile.TemporaryDirectory(dir=machine.cache_dir()) as folder:
-            checkpoint = _checkpoint.open_checkpoint(self._name)
-            _pack.pack(checkpoint, Path(folder), self._format, self._pool)
+            pack_model(self._name, folder, self._format, pool=self._pool)
             self._name = folder
             return self.seconds_to_first_logits(token)

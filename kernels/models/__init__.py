@@ -10,8 +10,9 @@ if importlib.util.find_spec("transformers") is None:
 
 from moekit.kernels.models import _backend
 from moekit.kernels.models._load import load_model
+from moekit.kernels.models._pack import pack_model
 from moekit.kernels.models._placement import count_routing
 
-__all__ = ["count_routing", "load_model"]
+__all__ = ["count_routing", "load_model", "pack_model"]
 
 _backend.register()

@@ -9,22 +9,14 @@ from typing import Any
 import torch
 import transformers
 
-from moekit.kernels.models import _encodings, _packed
-from moekit.kernels.models._files import Files
-from moekit.kernels.models._gating import UnsupportedModelError, is_experts
-from moekit.kernels.models._layers import Geometry, Layer, StreamedLayer
-from moekit.kernels.models._matching import Matching
-from moekit.kernels.models._stored import (
-    INDEX_FILE,
-    SINGLE_FILE,
-    CheckpointError,
-    read_folder,
-    read_json,
-)
-from moekit.kernels.models._weights import Weight
+from moekit.kernels import checkpoints
+from moekit.kernels.checkpoints import CheckpointError, Files, Geometry, Layer, Weight
+from moekit.kernels.models._gating import UnsupportedModelError, find_gating, is_experts
+from moekit.kernels.models._matching import MATRICES, Matching
 
 PathLike = str | os.PathLike[str]
 
+FORMATS = ("bf16", "int8", "int4")
 # Models that ship a copy of another's code under a type of their own.
 _MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
 
@@ -49,6 +41,11 @@ class Checkpoint:
         return weight.read().to(self.dtype) if weight.quantised else weight.read()
 
 
+def check_format(format: str | None) -> None:
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
+
+
 def open_checkpoint(
     name_or_dir: PathLike, gguf_file: PathLike | None = None, revision: str | None = None
 ) -> Checkpoint:
@@ -62,55 +59,41 @@ def open_checkpoint(
             )
         name, gguf_file = str(path.parent), path
     files = Files.find(name, revision)
-    skeleton, quantisation = _skeleton(files.folder / "config.json")
-    geometries = [Geometry.of(*item) for item in skeleton.named_modules() if is_experts(item[1])]
+    skeleton = _skeleton(files)
+    geometries = [_geometry(*item) for item in skeleton.named_modules() if is_experts(item[1])]
     if not geometries:
         raise UnsupportedModelError(
             f"{type(skeleton).__name__} has no layers with transformers' experts interface"
         )
-
-    def safetensors() -> Matching:
-        files.fetch_safetensors()
-        weights = _encodings.decode(read_folder(files.folder), quantisation, files.folder)
-        single = (files.folder / SINGLE_FILE).is_file()
-        return Matching(skeleton, weights, files.folder / (SINGLE_FILE if single else INDEX_FILE))
-
-    layers: list[Layer]
-    if packed := gguf_file is None and (files.folder / _packed.MANIFEST).is_file():
-        dense, paths = _packed.read(files, len(geometries))
-        matching = Matching(skeleton, dense, files.folder / _packed.MANIFEST)
-        mmap = _packed.must_map(paths) or None
-        layers = [
-            _packed.PackedLayer(geometry, matching.biases(geometry), path, mmap)
-            for geometry, path in zip(geometries, paths, strict=True)
-        ]
+    if packed := gguf_file is None and files.is_packed():
+        folder = checkpoints.PackedFolder(files, len(geometries))
+        matching = Matching(skeleton, folder.dense, folder.path)
+        layers = [folder.layer(i, g, matching.biases(g)) for i, g in enumerate(geometries)]
     else:
-        if gguf_file is None:
-            experts = matching = safetensors()
+        gguf = None if gguf_file is None else checkpoints.open_gguf(files, os.fspath(gguf_file))
+        if gguf and (dense := gguf.dense(skeleton.config.to_dict(), _dense_names(skeleton))):
+            matching = Matching(skeleton, dense, gguf.path)
         else:
-            experts = gguf = _open_gguf(files, os.fspath(gguf_file))
-            rest = gguf.dense(skeleton)
-            matching = safetensors() if rest is None else Matching(skeleton, rest, gguf.path)
-        layers = [StreamedLayer(g, matching.biases(g), experts.experts(g)) for g in geometries]
+            matching = Matching(skeleton, *files.read_safetensors())
+        experts = (gguf or matching).experts
+        layers = [checkpoints.StreamedLayer(g, matching.biases(g), experts(g)) for g in geometries]
     return Checkpoint(files, skeleton, matching.dense(geometries), layers, matching.unused, packed)
 
 
-def _open_gguf(files: Files, name: str) -> Any:
-    try:
-        from moekit.kernels.models import _gguf
-    except ModuleNotFoundError as error:
-        raise CheckpointError(f"reading {name} needs the gguf package: pip install gguf") from error
-    path = Path(name).expanduser()
-    if not path.is_file() and not path.is_absolute():
-        files.fetch(_gguf.split_names(name))
-        path = files.folder / name
-    return _gguf.GgufFile(path)
+def _geometry(name: str, module: Any) -> Geometry:
+    gating, transposed = find_gating(module), module.is_transposed
+    experts, hidden, intermediate = (module.down_proj.mT if transposed else module.down_proj).shape
+    return Geometry(name, experts, hidden, intermediate, gating, transposed, module.has_bias)
 
 
-def _skeleton(path: Path) -> tuple[Any, dict[str, Any]]:
-    """The model without weights, and the checkpoint's quantisation settings."""
-    settings = read_json(path)
-    quantisation = pop_quantisation(settings)
+def _dense_names(skeleton: Any) -> list[str]:
+    tied = skeleton.all_tied_weights_keys
+    return [name for name in skeleton.state_dict() if not (name.endswith(MATRICES) or name in tied)]
+
+
+def _skeleton(files: Files) -> Any:
+    """The model without weights."""
+    path, (settings, _) = files.folder / "config.json", files.read_config()
     model_type = str(settings.pop("model_type", None))
     model_type = _MODEL_TYPE_ALIASES.get(model_type, model_type)
     if model_type not in transformers.CONFIG_MAPPING:
@@ -124,11 +107,6 @@ def _skeleton(path: Path) -> tuple[Any, dict[str, Any]]:
     try:
         config = config_class.from_dict(config_class._decode_special_floats(settings))
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config), quantisation
+            return transformers.AutoModelForCausalLM.from_config(config)
     except Exception as error:  # Each configuration class has its own kinds.
         raise CheckpointError(f"{path} does not describe a valid model: {error}") from error
-
-
-def pop_quantisation(settings: dict[str, Any]) -> dict[str, Any]:
-    inner = (settings.get("text_config") or {}).pop("quantization_config", None)
-    return settings.pop("quantization_config", None) or inner or {}

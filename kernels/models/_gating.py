@@ -1,11 +1,12 @@
 """Finds what a transformers experts module computes, by running its gate on a probe."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from moekit.kernels.checkpoints import Gating
 
 
 class UnsupportedModelError(ValueError):
@@ -23,20 +24,6 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = 
     "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
     "gpt_oss": _gpt_oss,
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Gating:
-    activation: str
-    interleaved: bool
-
-    def split(self, gate_up: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Views of the gate and up halves along `dim`, which counts from the front."""
-        if self.interleaved:
-            gate, up = gate_up.unflatten(dim, (-1, 2)).unbind(dim + 1)
-        else:
-            gate, up = gate_up.chunk(2, dim)
-        return gate, up
 
 
 def is_experts(module: torch.nn.Module) -> bool:

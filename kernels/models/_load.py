@@ -8,13 +8,13 @@ import torch
 import transformers
 from transformers.utils.logging import tqdm
 
+from moekit.kernels.checkpoints import CheckpointError
 from moekit.kernels.cpu_moe import CpuPool, default_pool
-from moekit.kernels.models._checkpoint import Checkpoint, PathLike, open_checkpoint
-from moekit.kernels.models._layers import MATRICES, check_format
+from moekit.kernels.models._checkpoint import Checkpoint, PathLike, check_format, open_checkpoint
 from moekit.kernels.models._linear import narrow_linears
+from moekit.kernels.models._matching import MATRICES
 from moekit.kernels.models._module import PackedExperts
 from moekit.kernels.models._placement import place
-from moekit.kernels.models._stored import CheckpointError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from moekit.kernels.models._layers import BIASES, MATRICES, Geometry, Matrix
-from moekit.kernels.models._stored import tensor_error
-from moekit.kernels.models._weights import Weight
+from moekit.kernels.checkpoints import Geometry, Matrix, Weight, tensor_error, unstack
+
+MATRICES = ("gate_up_proj", "down_proj")
+_BIASES = ("gate_up_proj_bias", "down_proj_bias")
 
 
 class _Source(NamedTuple):
@@ -72,14 +73,14 @@ class Matching:
                 continue
             for source in self._required(name):
                 if source.converter is None:
-                    expect_shape(source.weight, tuple(tensor.shape))
+                    source.weight.expect_shape(tuple(tensor.shape))
                 if tensor.is_floating_point():
-                    _expect_floats(source.weight)
+                    source.weight.expect_floats()
                 dense[source.name] = source.weight
         return dense
 
     def biases(self, layer: Geometry) -> list[Weight]:
-        names = [f"{layer.name}.{bias}" for bias in BIASES if layer.has_bias]
+        names = [f"{layer.name}.{bias}" for bias in _BIASES if layer.has_bias]
         return [self._required(name)[0].weight for name in names]
 
     def experts(self, layer: Geometry) -> list[list[Matrix]]:
@@ -130,31 +131,11 @@ class Matching:
             numbered = re.fullmatch(r"(.*experts\.)(\d+)(\..*)", source.name)
             if numbered is None or int(numbered[2]) >= count:
                 raise source.weight.values.error(f"is not one of config.json's {count} experts")
-            expect_shape(source.weight, (rows, columns))
-            _expect_floats(source.weight)
+            source.weight.expect_shape((rows, columns))
+            source.weight.expect_floats()
             matrices[int(numbered[2])] = Matrix(source.weight)
         assert numbered is not None
         if missing := set(range(count)) - set(matrices):
             name = f"{numbered[1]}{min(missing)}{numbered[3]}"
             raise tensor_error(self.origin, name, "is missing")
         return [matrices[expert] for expert in range(count)]
-
-
-def unstack(
-    weight: Weight, count: int, rows: int, columns: int, transposed: bool = False
-) -> list[Matrix]:
-    expect_shape(weight, (count, columns, rows) if transposed else (count, rows, columns))
-    _expect_floats(weight)
-    return [Matrix(weight[expert], transposed) for expert in range(count)]
-
-
-def expect_shape(weight: Weight, shape: tuple[int, ...]) -> None:
-    if weight.shape != shape:
-        raise weight.values.error(
-            f"holds a weight of shape {list(weight.shape)}, but config.json implies {list(shape)}"
-        )
-
-
-def _expect_floats(weight: Weight) -> None:
-    if not weight.quantised and not weight.values.dtype.is_floating_point:
-        raise weight.values.error(f"has the unsupported type {weight.values.dtype}")

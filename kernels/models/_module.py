@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from moekit.kernels.checkpoints import Layer
 from moekit.kernels.cpu_moe import CpuPool
 from moekit.kernels.gpu_moe import moe_experts
 from moekit.kernels.models._host_queue import HostQueue
-from moekit.kernels.models._layers import Layer
 
 _GPU_TENSORS = ("gate_up", "down", "gate_up_bias", "down_bias")
 

@@ -1,101 +1,41 @@
-"""Writes a packed model, holding one layer at a time."""
+"""`pack_model`."""
 
-import contextlib
-import json
-import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-import safetensors
-import safetensors.torch
 import torch
 from transformers.utils.logging import tqdm
 
-from moekit.kernels.cpu_moe import CpuPool
-from moekit.kernels.models import _packed
-from moekit.kernels.models._checkpoint import Checkpoint, pop_quantisation
-from moekit.kernels.models._files import SMALL_FILES
-from moekit.kernels.models._stored import CheckpointError, read_json
-
-_DENSE_SHARD_BYTES = 1 << 30
+from moekit.kernels.checkpoints import CheckpointError, check_destination, write_packed
+from moekit.kernels.cpu_moe import CpuExperts, CpuPool
+from moekit.kernels.models._checkpoint import PathLike, check_format, open_checkpoint
 
 
-def check_destination(destination: Path) -> None:
-    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
-        raise FileExistsError(f"{destination} already exists and is not an empty folder")
-    if os.path.ismount(destination.resolve()):  # The final rename would fail, after all the work.
-        raise OSError(f"{destination} is a mount point: name a new folder inside it")
-
-
-def pack(
-    checkpoint: Checkpoint, destination: Path, format: str | None, pool: CpuPool | None = None
+def pack_model(
+    name_or_dir: PathLike,
+    destination: PathLike,
+    format: str | None = None,
+    *,
+    gguf_file: PathLike | None = None,
+    pool: CpuPool | None = None,
+    revision: str | None = None,
 ) -> list[str]:
-    """Returns the format that each layer got. `destination` appears whole or not at all."""
+    """Writes a folder that `load_model` opens without quantising, and returns each layer's format.
+
+    `destination` must be new or empty. The other arguments are as in `load_model`.
+    """
+    check_format(format)
+    check_destination(destination := Path(destination).expanduser())  # Before any download.
+    checkpoint = open_checkpoint(name_or_dir, gguf_file, revision)
     if checkpoint.packed:
         raise CheckpointError(f"{checkpoint.files.name} is already packed")
-    formats, experts = [], []
-    with _appearing_whole(destination) as folder:
-        _copy_small_files(checkpoint.files.folder, folder)
-        for index, layer in enumerate(
-            tqdm(checkpoint.layers, desc="Packing experts", unit="layer")
-        ):
-            packed = layer.pack(range(layer.geometry.num_experts), format, pool)
-            formats.append(packed.format)
-            experts.append(f"experts-{index:05}.safetensors")
-            packed.save(folder / experts[-1])
-            del packed  # Or it would outlive the packing of the next.
-        _packed.write_manifest(folder, _write_dense(checkpoint, folder), experts)
-    return formats
 
+    def layers() -> Iterator[CpuExperts]:
+        for layer in tqdm(checkpoint.layers, desc="Packing experts", unit="layer"):
+            yield layer.pack(range(layer.geometry.num_experts), format, pool)
 
-def _copy_small_files(source: Path, folder: Path) -> None:
-    for path in {path for pattern in SMALL_FILES for path in source.glob(pattern)}:
-        if path.is_file() and not path.name.endswith(".index.json"):
-            shutil.copyfile(path, folder / path.name)
-    settings = read_json(source / "config.json")
-    pop_quantisation(settings)
-    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    def dense() -> Iterator[tuple[str, torch.Tensor]]:
+        for name in tqdm(checkpoint.dense, desc="Copying other weights"):
+            yield name, checkpoint.read_dense(name)
 
-
-def _write_dense(checkpoint: Checkpoint, folder: Path) -> list[str]:
-    names: list[str] = []
-    shard: dict[str, torch.Tensor] = {}
-    for count, name in enumerate(tqdm(checkpoint.dense, desc="Copying other weights"), 1):
-        shard[name] = checkpoint.read_dense(name)
-        full = sum(tensor.nbytes for tensor in shard.values()) >= _DENSE_SHARD_BYTES
-        if full or count == len(checkpoint.dense):
-            names.append(f"dense-{len(names):05}.safetensors")
-            try:
-                safetensors.torch.save_file(shard, folder / names[-1], {"format": "pt"})
-            except safetensors.SafetensorError as error:
-                raise OSError(f"cannot write {folder / names[-1]}: {error}") from None
-            shutil.copymode(folder / "config.json", folder / names[-1])  # It ignores the umask.
-            shard.clear()
-    return names
-
-
-@contextlib.contextmanager
-def _appearing_whole(destination: Path) -> Iterator[Path]:
-    check_destination(destination)
-    destination = destination.resolve()
-    folder = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
-    folder.mkdir(parents=True)
-    try:
-        yield folder
-        for path in (*folder.iterdir(), folder):
-            _flush(path)
-        os.rename(folder, destination)
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    _flush(destination.parent)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    return write_packed(destination, checkpoint.files, layers(), dense())

@@ -10,7 +10,7 @@ import transformers
 from moekit.golden.compare import EXACT, Tolerance, assert_close
 from moekit.golden.expert_layer import layer_tolerance
 from moekit.kernels import CpuExperts, CpuPool, load_model
-from moekit.kernels.models import _checkpoint, _pack, count_routing
+from moekit.kernels.models import count_routing, pack_model
 from moekit.kernels.models._host_queue import HostQueue
 from tests.models import tiny
 
@@ -126,7 +126,7 @@ def test_a_model_may_be_deleted_while_its_work_is_queued():
 
 
 def test_a_packed_model(tmp_path):
-    _pack.pack(_checkpoint.open_checkpoint(tiny.published("gpt_oss")), tmp_path, "int8")
+    pack_model(tiny.published("gpt_oss"), tmp_path, "int8")
     for ours, reference in layers("gpt_oss", tmp_path, gpu_experts=MASK):
         assert_right(ours(*batch(20)), reference, batch(20))
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -10,13 +11,15 @@ import transformers
 
 from moekit.golden.compare import EXACT, assert_close
 from moekit.kernels import CpuExperts, load_model
-from moekit.kernels.models import _checkpoint, _pack
+from moekit.kernels.checkpoints import _packed_writer
+from moekit.kernels.models import pack_model
 from tests import support
-from tests.models import formats, tiny
+from tests.checkpoints import formats
+from tests.models import tiny
 
 
 def pack(source, destination, format="int8", **options):
-    _pack.pack(_checkpoint.open_checkpoint(source, **options), destination, format)
+    pack_model(source, destination, format, **options)
     return destination
 
 
@@ -49,9 +52,27 @@ def test_quantised_sources(tmp_path):
 
 
 def test_dense_weights_are_sharded(tmp_path, monkeypatch):
-    monkeypatch.setattr(_pack, "_DENSE_SHARD_BYTES", 50_000)
+    monkeypatch.setattr(_packed_writer, "_DENSE_SHARD_BYTES", 50_000)
     assert_same(pack(tiny.published("olmoe"), tmp_path), tiny.published("olmoe"))
     assert len(list(tmp_path.glob("dense-*"))) > 3
+
+
+def test_one_packed_layer_is_held_at_a_time(tmp_path, monkeypatch):
+    alive, from_experts, counts = weakref.WeakSet(), CpuExperts.from_experts, []
+
+    def counting(*arguments, **options):
+        counts.append(len(alive))
+        alive.add(layer := from_experts(*arguments, **options))
+        return layer
+
+    monkeypatch.setattr(CpuExperts, "from_experts", counting)
+    assert pack_model(tiny.published("olmoe"), str(tmp_path)) == ["int8", "int8"]
+    assert counts == [0, 0]
+
+
+def test_an_unknown_format_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"format must be one of .* got 'int3'"):
+        pack_model(tiny.published("olmoe"), tmp_path, "int3")
 
 
 def test_the_command(tmp_path):

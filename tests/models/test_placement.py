@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from moekit.kernels import load_model
-from moekit.kernels.models import _checkpoint, _pack, count_routing
+from moekit.kernels.models import _checkpoint, count_routing, pack_model
 from moekit.kernels.models._module import PackedExperts
 from moekit.kernels.models._placement import place
 from tests.models import tiny
@@ -61,7 +61,7 @@ def test_counts_are_the_routers_choices():
 def test_the_two_sides_add_up_to_the_layer(family, packed, tmp_path):
     folder = tiny.published(family)
     if packed:
-        _pack.pack(_checkpoint.open_checkpoint(folder), folder := tmp_path, "bf16")
+        pack_model(folder, folder := tmp_path, "bf16")
     model, cpu = load_model(folder, format="bf16"), torch.device("cpu")
     layers = _checkpoint.open_checkpoint(folder).layers
     for layer, chosen in zip(layers, ([1, 4, 7], range(tiny.EXPERTS)), strict=True):

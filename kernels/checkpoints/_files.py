@@ -4,11 +4,14 @@ import dataclasses
 import glob
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
+from moekit.kernels.checkpoints import _stored
+from moekit.kernels.checkpoints._encodings import decode
+from moekit.kernels.checkpoints._stored import INDEX_FILE, SINGLE_FILE, CheckpointError
+from moekit.kernels.checkpoints._weights import Weight
 
-from moekit.kernels.models._stored import INDEX_FILE, SINGLE_FILE, CheckpointError, shard_of_tensor
-
+MANIFEST = "moekit.json"
 # The configuration, the tokenizer and the licence.
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
 
@@ -31,19 +34,35 @@ class Files:
         # A snapshot's folder is named after its commit, which keeps later downloads on that commit.
         return cls(name, folder, folder.name, on_hub=True)
 
+    def is_packed(self) -> bool:
+        return (self.folder / MANIFEST).is_file()
+
     def fetch(self, names: Iterable[str]) -> None:
         missing = [name for name in names if not (self.folder / name).is_file()]
         if self.on_hub and missing:
             _download(self.name, self.revision, map(glob.escape, missing))
 
-    def fetch_safetensors(self) -> None:
-        """Not `*.safetensors`: many repositories hold a second copy in another layout."""
+    def read_config(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """config.json without its quantisation settings, and those settings."""
+        config = _stored.read_json(self.folder / "config.json")
+        inner = (config.get("text_config") or {}).pop("quantization_config", None)
+        return config, config.pop("quantization_config", None) or inner or {}
+
+    def read_safetensors(self) -> tuple[dict[str, Weight], Path]:
+        """The weights under their unquantised names, and the file that lists them."""
+        # Not `*.safetensors`: many repositories hold a second copy in another layout.
         if self.on_hub:
             sharded = (self.folder / INDEX_FILE).is_file()
-            self.fetch(set(shard_of_tensor(self.folder).values()) if sharded else [SINGLE_FILE])
+            names = _stored.shard_of_tensor(self.folder).values() if sharded else [SINGLE_FILE]
+            self.fetch(set(names))
+        weights = decode(_stored.read_folder(self.folder), self.read_config()[1], self.folder)
+        single = self.folder / SINGLE_FILE
+        return weights, single if single.is_file() else self.folder / INDEX_FILE
 
 
 def _download(name: str, revision: str | None, patterns: Iterable[str]) -> Path:
+    import huggingface_hub  # A local folder is read without it.
+
     try:
         return Path(
             huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[*patterns])

@@ -7,20 +7,24 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moekit.kernels.checkpoints._weights import Scheme, Weight
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool, Group4
-from moekit.kernels.models._gating import Gating, find_gating
-from moekit.kernels.models._weights import Scheme, Weight
-
-FORMATS = ("bf16", "int8", "int4")
-MATRICES = ("gate_up_proj", "down_proj")
-BIASES = ("gate_up_proj_bias", "down_proj_bias")
 
 Triple = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
-def check_format(format: str | None) -> None:
-    if format is not None and format not in FORMATS:
-        raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
+@dataclasses.dataclass(frozen=True)
+class Gating:
+    activation: str
+    interleaved: bool
+
+    def split(self, gate_up: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of the gate and up halves along `dim`, which counts from the front."""
+        if self.interleaved:
+            gate, up = gate_up.unflatten(dim, (-1, 2)).unbind(dim + 1)
+        else:
+            gate, up = gate_up.chunk(2, dim)
+        return gate, up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +39,6 @@ class Geometry:
     transposed: bool
     has_bias: bool
 
-    @classmethod
-    def of(cls, name: str, module: Any) -> "Geometry":
-        gating = find_gating(module)
-        down = module.down_proj.mT if module.is_transposed else module.down_proj
-        experts, hidden, intermediate = down.shape
-        return cls(
-            name, experts, hidden, intermediate, gating, module.is_transposed, module.has_bias
-        )
-
 
 class Matrix(NamedTuple):
     weight: Weight
@@ -55,10 +50,19 @@ class Matrix(NamedTuple):
         return values.mT if self.transposed else values
 
 
+def unstack(
+    weight: Weight, count: int, rows: int, columns: int, transposed: bool = False
+) -> list[Matrix]:
+    """Each expert's matrix, from a weight that holds `count` of them."""
+    weight.expect_shape((count, columns, rows) if transposed else (count, rows, columns))
+    weight.expect_floats()
+    return [Matrix(weight[expert], transposed) for expert in range(count)]
+
+
 @dataclasses.dataclass
 class Layer(abc.ABC):
     geometry: Geometry
-    biases: Sequence[Weight]  # Empty, or in the order of BIASES.
+    biases: Sequence[Weight]  # Empty, or the fused gate and up bias, then the down bias.
 
     def read_biases(self, experts: Sequence[int]) -> Triple | None:
         if not self.biases:

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from moekit.kernels import load_model
-from tests.models import formats, tiny
+from tests.checkpoints import formats
+from tests.models import tiny
 
 EXPERT = "model.layers.1.mlp.experts.5.up_proj.weight"
 DENSE = "model.layers.1.self_attn.q_proj.weight"

@@ -5,8 +5,9 @@ import torch
 
 from moekit.golden.compare import EXACT, assert_close
 from moekit.kernels import load_model
-from moekit.kernels.models import _encodings, _stored
-from tests.models import formats, tiny
+from moekit.kernels.checkpoints import _encodings, _stored
+from tests.checkpoints import formats
+from tests.models import tiny
 
 
 def assert_runs_unchanged(model, reference):

@@ -7,26 +7,24 @@ config.json, tokenizer ...   as in the checkpoint
 """
 
 import dataclasses
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
+from moekit.kernels.checkpoints._files import MANIFEST, Files
+from moekit.kernels.checkpoints._layers import Geometry, Layer, Triple
+from moekit.kernels.checkpoints._stored import CheckpointError, read_header, read_json
+from moekit.kernels.checkpoints._weights import Weight
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
-from moekit.kernels.models._files import Files
-from moekit.kernels.models._layers import Layer, Triple
-from moekit.kernels.models._stored import CheckpointError, read_header, read_json
-from moekit.kernels.models._weights import Weight
 
-MANIFEST = "moekit.json"
-_FORMAT = "moekit-model"
-_VERSION = 1
+FORMAT = "moekit-model"
+VERSION = 1
 _COPIED_SHARE = 0.8
 
 
 @dataclasses.dataclass
-class PackedLayer(Layer):
+class _PackedLayer(Layer):
     path: Path
     mmap: bool | None
 
@@ -58,27 +56,32 @@ class PackedLayer(Layer):
         return layer
 
 
-def must_map(paths: Sequence[Path]) -> bool:
-    """Each layer alone might fit as a copy, and leave no memory for paging in the last ones."""
-    size = sum(path.stat().st_size for path in paths)
-    return bool(size > _COPIED_SHARE * psutil.virtual_memory().available)
+class PackedFolder:
+    """Reads the manifest and every header, for a model with `layers` expert layers."""
+
+    def __init__(self, files: Files, layers: int) -> None:
+        self.path = files.folder / MANIFEST
+        dense, self._experts = _listed_files(files, layers)
+        tensors = (tensor for path in dense for tensor in read_header(path).values())
+        self.dense = {tensor.name: Weight(tensor) for tensor in tensors}
+        # Each layer alone might fit as a copy, and leave no memory for paging in the last ones.
+        size = sum(path.stat().st_size for path in self._experts)
+        self._mmap = size > _COPIED_SHARE * psutil.virtual_memory().available or None
+
+    def layer(self, index: int, geometry: Geometry, biases: Sequence[Weight]) -> Layer:
+        return _PackedLayer(geometry, biases, self._experts[index], self._mmap)
 
 
-def write_manifest(folder: Path, dense: Sequence[str], experts: Sequence[str]) -> None:
-    manifest = {"format": _FORMAT, "version": _VERSION, "dense": dense, "experts": experts}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-
-
-def read(files: Files, layers: int) -> tuple[dict[str, Weight], list[Path]]:
-    """The dense weights, and each expert layer's file."""
+def _listed_files(files: Files, layers: int) -> tuple[list[Path], list[Path]]:
+    """The files of dense weights, and each expert layer's file."""
     path = files.folder / MANIFEST
     manifest = read_json(path)
-    if manifest.get("format") != _FORMAT:
+    if manifest.get("format") != FORMAT:
         raise CheckpointError(f"{path} is not the manifest of a packed model")
-    if manifest.get("version") != _VERSION:
+    if manifest.get("version") != VERSION:
         raise CheckpointError(
             f"{path} has format version {manifest.get('version')}, and this moekit reads version "
-            f"{_VERSION}: upgrade moekit"
+            f"{VERSION}: upgrade moekit"
         )
     dense, experts = (_file_names(path, manifest.get(key)) for key in ("dense", "experts"))
     if len(experts) != layers:
@@ -91,8 +94,7 @@ def read(files: Files, layers: int) -> tuple[dict[str, Weight], list[Path]]:
             raise CheckpointError(f"{files.folder / name} is listed in {MANIFEST} but is missing")
     for name in experts:
         read_header(files.folder / name)  # Damage shows now, not after the earlier layers load.
-    tensors = [tensor for name in dense for tensor in read_header(files.folder / name).values()]
-    return {tensor.name: Weight(tensor) for tensor in tensors}, [files.folder / n for n in experts]
+    return [files.folder / name for name in dense], [files.folder / name for name in experts]
 
 
 def _file_names(manifest: Path, names: object) -> list[str]:

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import torch
 
-from moekit.kernels.models._stored import Stored
+from moekit.kernels.checkpoints._stored import Stored
 
 GROUP = 32
 INT4_TABLE = tuple(range(-8, 8))
@@ -76,6 +76,16 @@ class Weight:
     def groups(self) -> tuple[torch.Tensor, torch.Tensor]:
         """For a weight with a scheme: codes [..., K/2], even k low, and scales [..., K/32]."""
         raise NotImplementedError
+
+    def expect_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            raise self.values.error(
+                f"holds a weight of shape {list(self.shape)}, but config.json implies {list(shape)}"
+            )
+
+    def expect_floats(self) -> None:
+        if not self.quantised and not self.values.dtype.is_floating_point:
+            raise self.values.error(f"has the unsupported type {self.values.dtype}")
 
     def __getitem__(self, expert: int) -> Self:
         """One matrix of a stack. Every stored tensor with axes has the experts on its first."""

@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import gguf
 import torch
 
-from moekit.kernels.models._layers import MATRICES, Geometry, Matrix
-from moekit.kernels.models._matching import unstack
-from moekit.kernels.models._stored import CheckpointError, Stored, tensor_error
-from moekit.kernels.models._weights import (
+from moekit.kernels.checkpoints._files import Files
+from moekit.kernels.checkpoints._gguf_reader import Reader
+from moekit.kernels.checkpoints._layers import Geometry, Matrix, unstack
+from moekit.kernels.checkpoints._stored import CheckpointError, Stored, tensor_error
+from moekit.kernels.checkpoints._weights import (
     INT4_TABLE,
     MXFP4,
     Rearranged,
@@ -22,6 +23,7 @@ from moekit.kernels.models._weights import (
     halved_e8m0,
 )
 
+_Config = Mapping[str, Any]
 _Type = gguf.GGMLQuantizationType
 _FLOATS = {_Type.F32: torch.float32, _Type.F16: torch.float16, _Type.BF16: torch.bfloat16}
 _SCHEMES = {_Type.Q4_0: Scheme(INT4_TABLE, torch.float16), _Type.MXFP4: MXFP4}
@@ -84,25 +86,7 @@ class Blocks(Weight):
         return codes.flatten(-2), scales.squeeze(-1)
 
 
-class _Reader(gguf.GGUFReader):
-    """Says which tensor the library stumbled over."""
-
-    def _build_tensors(self, start: int, fields: list[Any]) -> None:
-        tensors = []
-        for field in fields:
-            path, type_id = Path(str(self.data.filename)), int(field.parts[4][0])
-            if type_id not in set(_Type):
-                raise tensor_error(path, field.name, f"has the unknown type {type_id}")
-            try:
-                super()._build_tensors(start, [field])
-            except ValueError:
-                problem = "is cut off or misshapen: the file is truncated or damaged"
-                raise tensor_error(path, field.name, problem) from None
-            tensors += self.tensors
-        self.tensors: list[Any] = tensors
-
-
-def split_names(name: str) -> list[str]:
+def _split_names(name: str) -> list[str]:
     """All the files of a model that gguf-split cut up, given any one."""
     if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name):
         return [f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf" for n in range(int(split[2]))]
@@ -110,18 +94,23 @@ def split_names(name: str) -> list[str]:
 
 
 class GgufFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, files: Files, name: str) -> None:
+        """`name` is a path, or else the name of one of the model's files."""
+        path = Path(name).expanduser()
+        if not path.is_file() and not path.is_absolute():
+            files.fetch(_split_names(name))
+            path = files.folder / name
         self.path = path
         self._architecture = None
         self._weights: dict[str, Weight] = {}
-        for name in split_names(path.name):
-            self._add(path.with_name(name))
+        for part in _split_names(path.name):
+            self._add(path.with_name(part))
 
     def _add(self, path: Path) -> None:
         if not path.is_file():
             raise CheckpointError(f"{path} is missing")
         try:
-            reader = _Reader(path)
+            reader = Reader(path)
         except CheckpointError:
             raise
         except (ValueError, IndexError, KeyError) as error:
@@ -131,6 +120,8 @@ class GgufFile:
         if field := reader.get_field("general.architecture"):
             self._architecture = field.contents()
         for tensor in reader.tensors:
+            if tensor.name in self._weights:
+                raise tensor_error(path, tensor.name, "is stored twice")
             shape, type = tuple(reversed(tensor.shape.tolist())), tensor.tensor_type
             stored = functools.partial(Stored, path, tensor.name, offset=tensor.data_offset)
             if type in _FLOATS:
@@ -157,29 +148,24 @@ class GgufFile:
         ]
         return [list(matrices) for matrices in zip(*projections, strict=True)]
 
-    def dense(self, skeleton: Any) -> Mapping[str, Weight] | None:
-        """The other weights by the model's names, or None if they must come from elsewhere."""
-        config = skeleton.config
-        architecture = _ARCHITECTURES.get(config.model_type)
+    def dense(self, config: _Config, parameters: Iterable[str]) -> dict[str, Weight] | None:
+        """The weights of the named parameters, or None if they must come from elsewhere."""
+        architecture = _ARCHITECTURES.get(config["model_type"])
         if architecture is None or "token_embd.weight" not in self._weights:
             return None
         if self._architecture != architecture.name:
             raise CheckpointError(
                 f"{self.path} holds a {self._architecture} model, but config.json describes "
-                f"{config.model_type} ({architecture.name})"
+                f"{config['model_type']} ({architecture.name})"
             )
         code = next(
             code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.name
         )
-        names = gguf.get_tensor_name_map(code, config.num_hidden_layers)
-        return {
-            name: self._dense_weight(name, names, architecture, config)
-            for name in skeleton.state_dict()
-            if not name.endswith(MATRICES) and name not in skeleton.all_tied_weights_keys
-        }
+        names = gguf.get_tensor_name_map(code, config["num_hidden_layers"])
+        return {name: self._dense_weight(name, names, architecture, config) for name in parameters}
 
     def _dense_weight(
-        self, name: str, names: Any, architecture: _Architecture, config: Any
+        self, name: str, names: Any, architecture: _Architecture, config: _Config
     ) -> Weight:
         index, inner = _block_of(name)
 
@@ -197,7 +183,7 @@ class GgufFile:
             return Rearranged.of(_join_heads, *in_block("attn_k_b.weight", "attn_v_b.weight"))
         weight = self._weight(names.get_name(name, try_suffixes=(".weight", ".bias")) or name)
         if architecture.permutes_query_and_key and re.match(r"self_attn\.[qk]_proj\.", inner):
-            heads = config.num_attention_heads if ".q_proj" in inner else config.num_key_value_heads
+            heads = config["num_attention_heads" if ".q_proj" in inner else "num_key_value_heads"]
             return Rearranged.of(functools.partial(_unpermute, heads), weight)
         return weight
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from moekit.kernels.models._stored import CheckpointError, Stored
-from moekit.kernels.models._weights import (
+from moekit.kernels.checkpoints._stored import CheckpointError, Stored
+from moekit.kernels.checkpoints._weights import (
     GROUP,
     INT4_TABLE,
     MXFP4,

@@ -1,0 +1,46 @@
+"""Reads safetensors, GGUF and packed folders, and writes packed ones, without transformers."""
+
+from typing import TYPE_CHECKING
+
+from moekit.kernels.checkpoints._files import Files
+from moekit.kernels.checkpoints._layers import (
+    Gating,
+    Geometry,
+    Layer,
+    Matrix,
+    StreamedLayer,
+    unstack,
+)
+from moekit.kernels.checkpoints._packed import PackedFolder
+from moekit.kernels.checkpoints._packed_writer import check_destination, write_packed
+from moekit.kernels.checkpoints._stored import CheckpointError, tensor_error
+from moekit.kernels.checkpoints._weights import Weight
+
+if TYPE_CHECKING:
+    from moekit.kernels.checkpoints._gguf import GgufFile
+
+__all__ = [
+    "CheckpointError",
+    "Files",
+    "Gating",
+    "Geometry",
+    "Layer",
+    "Matrix",
+    "PackedFolder",
+    "StreamedLayer",
+    "Weight",
+    "check_destination",
+    "open_gguf",
+    "tensor_error",
+    "unstack",
+    "write_packed",
+]
+
+
+def open_gguf(files: Files, name: str) -> "GgufFile":
+    """Imports the optional gguf package, so that the other kinds of file do not need it."""
+    try:
+        from moekit.kernels.checkpoints._gguf import GgufFile
+    except ModuleNotFoundError as error:
+        raise CheckpointError(f"reading {name} needs the gguf package: pip install gguf") from error
+    return GgufFile(files, name)
