@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from moekit.tools.verify.shared import triton_adapter
 from tests.gpu_moe import suites
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
@@ -14,15 +15,8 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture(autouse=True)
-def _loop_bounds_from_tensors(monkeypatch):
-    """Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses."""
-    original = interpreter._patch_lang_tensor
-
-    def patched(tensor, scope):
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda value: value.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patched)
+def _loop_bounds_from_tensors():
+    triton_adapter.patch_loop_bounds(interpreter)
 
 
 class TestTriton(suites.ExpertsSuite):

@@ -7,6 +7,7 @@ import torch
 
 from moekit.kernels.sparse_kv import _api
 from moekit.kernels.sparse_kv._selection import Selection
+from moekit.tools.verify.shared import triton_adapter
 from tests.sparse_kv import suites
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
@@ -18,15 +19,8 @@ from moekit.kernels.sparse_kv import _triton_choose, _triton_gather  # noqa: E40
 
 
 @pytest.fixture(autouse=True)
-def loop_bounds_from_tensors(monkeypatch):
-    """Triton 3.6's interpreter calls int() on an array of one element, which NumPy 2.4 refuses."""
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+def loop_bounds_from_tensors():
+    triton_adapter.patch_loop_bounds(interpreter)
 
 
 class TestGather(suites.GatherSuite):

@@ -60,7 +60,7 @@ def test_timing_uses_fresh_inputs_and_reports_both_sides(tmp_path):
 def test_inputs_stay_fresh_when_the_pool_runs_out():
     import torch
 
-    from moekit.tools.verify.runner import fresh_inputs
+    from moekit.tools.verify.shared.model import fresh_inputs
 
     pool = [[torch.rand(4, 4).triu(), torch.randint(9, (4,)).float(), 7] for _ in range(2)]
     calls = [fresh_inputs(pool, number) for number in range(200)]

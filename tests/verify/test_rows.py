@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from moekit.golden.compare import Tolerance, compare, measure
-from moekit.tools.verify import rows
+from moekit.tools.verify.reference_process import rows
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,9 +1,3 @@
-"""Checks a kernel against its reference, then times both. docs/verify.md has the design.
-
-caller (api, folders) -> fork server (server) -> supervisor -> judge     runs the reference
-                                                            -> worker    runs the candidate
-
-The caller's side imports no torch.
-"""
+"""Checks a kernel against its reference, then times both. docs/verify.md lists the processes."""
 
 __all__: list[str] = []

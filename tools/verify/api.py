@@ -1,4 +1,4 @@
-"""The `verify` function."""
+"""The `verify` function. It runs in the caller's process, which imports no torch."""
 
 import dataclasses
 import importlib.util
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from moekit.tools.verify import folders, server
+from moekit.tools.verify import folders, fork_server
 from moekit.tools.verify.options import BadUsage, Job, Options
 from moekit.tools.verify.result import Result, Summary
 
@@ -59,7 +59,7 @@ def verify(
         return folders.verify_all(job, ids, on_result)
     if len(ids) > 1 and device_id is not None:
         raise BadUsage("one pair runs on one device; several device ids need two folders")
-    result: Result = server.Request("supervise", job).wait()
+    result: Result = fork_server.Request("run_job", job).wait()
     on_result(result)
     return result
 
@@ -90,7 +90,7 @@ def _devices(device: str, device_id: int | Sequence[int] | None) -> tuple[str, l
     if any(not isinstance(number, int) or number < 0 for number in ids):
         raise BadUsage(f"a device id is an integer from 0 up, got {device_id!r}")
     if kind != "cpu":
-        kind, count = server.Request("find_devices", kind).wait()
+        kind, count = fork_server.Request("find_devices", kind).wait()
     if kind == "cpu":
         return kind, ids or [0]
     if ids and max(ids) >= count:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from moekit.tools.verify import server
+from moekit.tools.verify import fork_server
 from moekit.tools.verify.options import BadUsage, Job
 from moekit.tools.verify.result import Result, Summary
 
@@ -73,7 +73,7 @@ def verify_all(
     # A folder's problems have different sizes, so each takes the settings that it knows.
     sizes: list[dict[str, object]] = [{} for _ in pairs]
     if folders.options.set:
-        sizes = server.Request("share_sizes", (pairs, folders.options.set)).wait()
+        sizes = fork_server.Request("share_sizes", (pairs, folders.options.set)).wait()
     jobs = []
     for (reference, candidate), known in zip(pairs, sizes, strict=True):
         name = str(candidate.relative_to(folders.candidate).with_suffix(""))
@@ -89,12 +89,12 @@ def verify_all(
 
     waiting = collections.deque(job for job in jobs if job.name not in results)
     idle = list(device_ids)
-    running: dict[server.Request, Job] = {}
+    running: dict[fork_server.Request, Job] = {}
     try:
         while waiting or running:
             while waiting and idle:
                 job = dataclasses.replace(waiting.popleft(), device_id=idle.pop(0))
-                running[server.Request("supervise", job)] = job
+                running[fork_server.Request("run_job", job)] = job
             ready = wait([request.connection for request in running])
             for request in [request for request in running if request.connection in ready]:
                 job = running.pop(request)

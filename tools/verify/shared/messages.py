@@ -1,4 +1,4 @@
-"""Messages between the judge and the worker: pickles, each followed by its tensors' raw bytes."""
+"""Messages between the two processes: pickles, each followed by its tensors' raw bytes."""
 
 import io
 import pickle
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moekit.tools.verify import tensors
+from moekit.tools.verify.shared import tensors
 
 _LENGTH = struct.Struct("<Q")
 

@@ -61,7 +61,7 @@ def _running_server() -> _Server:
 
 
 class Request:
-    """Calls a function of `supervisor` in a new process. Closing `connection` cancels it."""
+    """Calls a function of the watchdog in a new process. Closing `connection` cancels it."""
 
     def __init__(self, function: str, argument: Any) -> None:
         ours, theirs = socket.socketpair()
@@ -76,7 +76,7 @@ class Request:
             try:
                 answer = self.connection.recv()
             except (EOFError, ConnectionError):
-                raise RuntimeError("the verifier's supervisor ended without an answer") from None
+                raise RuntimeError("the verifier's watchdog ended without an answer") from None
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -88,7 +88,7 @@ def serve() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    supervisor = importlib.import_module("moekit.tools.verify.supervisor")
+    watchdog = importlib.import_module("moekit.tools.verify.watchdog_process.main")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         if os.fork() == 0:
@@ -96,21 +96,21 @@ def serve() -> NoReturn:
                 control.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 os.set_inheritable(descriptors[0], False)
-                _answer(Connection(descriptors[0]), supervisor)
+                _answer(Connection(descriptors[0]), watchdog)
             finally:
                 os._exit(0)
         os.close(descriptors[0])
     os._exit(0)
 
 
-def _answer(caller: Connection, supervisor: Any) -> None:
+def _answer(caller: Connection, watchdog: Any) -> None:
     try:
         environment, directory, sys.path[:] = caller.recv()
         os.environ.clear()
         os.environ.update(environment)
         os.chdir(directory)
         function, argument = caller.recv()
-        answer = getattr(supervisor, function)(argument, caller)
+        answer = getattr(watchdog, function)(argument, caller)
     except (BadUsage, UsageError, OSError) as error:
         answer = BadUsage(str(error))
     except Exception:

@@ -14,10 +14,11 @@ import torch
 
 from moekit.bench.harness import timing
 from moekit.bench.harness.stats import Timing
-from moekit.tools.verify import interpreter, memory, profiling, source, state, tensors
-from moekit.tools.verify.clock import Clock
 from moekit.tools.verify.options import Job
-from moekit.tools.verify.tensors import Inputs, Outputs, Refused
+from moekit.tools.verify.shared import memory, profiling, source, state, tensors, triton_adapter
+from moekit.tools.verify.shared.tensors import Inputs, Outputs, Refused
+from moekit.tools.verify.shared.timer import Timer
+from moekit.tools.verify.shared.triton_source import CudaToCpu, imports_triton
 
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
@@ -51,7 +52,7 @@ class Leaves:
     shapes: Mapping[str, torch.Size] = dataclasses.field(default_factory=dict)
 
 
-def prepare_process(job: Job) -> Clock:
+def prepare_process(job: Job) -> Timer:
     """Sets a fresh process up, before any of the user's code runs in it."""
     options = job.options
     memory.steady_allocator()
@@ -60,14 +61,14 @@ def prepare_process(job: Job) -> Clock:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.allow_tf32
     if options.device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-        return Clock(torch.device("cpu"))
+        return Timer(torch.device("cpu"))
     if options.device == "npu":
         __import__("torch_npu")
     device = torch.device(options.device, job.device_id)
     torch.get_device_module(device).set_device(device)
-    clock = Clock(device)
-    clock.synchronize()
-    return clock
+    timer = Timer(device)
+    timer.synchronize()
+    return timer
 
 
 def fresh_inputs(pool: Sequence[Inputs], number: int) -> Inputs:
@@ -95,11 +96,11 @@ def fresh_inputs(pool: Sequence[Inputs], number: int) -> Inputs:
     return tensors.map_inputs(blend, pool[index]) if lap else pool[index]
 
 
-class Runner:
-    model: Any
+class LoadedModel:
+    module: Any
 
-    def __init__(self, job: Job, clock: Clock) -> None:
-        self._job, self._clock, self.device = job, clock, clock.device
+    def __init__(self, job: Job, timer: Timer) -> None:
+        self._job, self._timer, self.device = job, timer, timer.device
         self._buffers: dict[str, torch.Tensor] = {}
         self._arguments: Inputs = []
         self._parameters: dict[str, torch.Tensor] = {}
@@ -112,10 +113,10 @@ class Runner:
     def load(self, role: str) -> None:
         job, options = self._job, self._job.options
         source.own_build_folder(getattr(job, role))
-        on_cpu = self._clock.is_cpu and interpreter.imports_triton(job.candidate)
-        rewrite = interpreter.CudaToCpu() if on_cpu else None
+        on_cpu = self._timer.is_cpu and imports_triton(job.candidate)
+        rewrite = CudaToCpu() if on_cpu else None
         if on_cpu and role == "candidate":
-            interpreter.load()
+            triton_adapter.load()
         tensors.seed_everything(options.seed)
         self.problem = source.load(job.reference, "reference", options.set, rewrite)
         if role == "reference":
@@ -124,7 +125,7 @@ class Runner:
             tensors.seed_everything(options.seed)
             module = source.load(job.candidate, role, options.set, rewrite)
             model_class = source.require(module, "ModelNew")
-        interpreter.adapt()
+        triton_adapter.adapt()
         tensors.seed_everything(options.seed)
         arguments = source.require(self.problem, "get_init_inputs")()
         # The same seed gives the same values to tensors that no state dict holds.
@@ -132,31 +133,31 @@ class Runner:
         model = model_class(*(arguments or ()))
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"{model_class.__name__} is not a torch.nn.Module")
-        self.model = model.to(self.device)
-        self.model.eval()
+        self.module = model.to(self.device)
+        self.module.eval()
         if options.dtype:
-            convert_floats(self.model, getattr(torch, options.dtype))
-        self._clock.check()
+            convert_floats(self.module, getattr(torch, options.dtype))
+        self._timer.check()
 
     def match_state(self, reference: state.State) -> state.Match:
-        return state.match(reference, self.model)
+        return state.match(reference, self.module)
 
     def load_state(self, values: state.State) -> None:
-        state.load(self.model, values)
+        state.load(self.module, values)
 
     def differentiate(self, leaves: Leaves) -> None:
         self._leaves = leaves
-        own = state.held_by(self.model)
+        own = state.held_by(self.module)
         self._parameters = {name: own[own_name] for name, own_name in leaves.parameters.items()}
 
-    def with_model(self, model: Any, device: torch.device | None = None) -> "Runner":
-        """A runner for a copy or a wrapper of this one's model."""
-        twin = copy.copy(self)
-        twin.model, twin._buffers, twin._cotangents, twin._calls = model, {}, {}, 0
-        twin.device = device or self.device
-        if isinstance(model, type(self.model)):
-            twin.differentiate(self._leaves)
-        return twin
+    def with_module(self, module: Any, device: torch.device | None = None) -> "LoadedModel":
+        """The same, for a copy or a wrapper of this one's module."""
+        other = copy.copy(self)
+        other.module, other._buffers, other._cotangents, other._calls = module, {}, {}, 0
+        other.device = device or self.device
+        if isinstance(module, type(self.module)):
+            other.differentiate(self._leaves)
+        return other
 
     def run(
         self, inputs: Inputs, *, reuse: bool = False, poison: int | None = None, count: bool = False
@@ -164,7 +165,7 @@ class Runner:
         """One checked call. With `reuse`, the inputs sit at the addresses of the last call's."""
         self._place(inputs, reuse)
         operators: collections.Counter[str] = collections.Counter()
-        launched = interpreter.launches.total()
+        launched = triton_adapter.launches.total()
         poisoned = (
             contextlib.nullcontext() if poison is None else memory.poisoned(self.device, poison)
         )
@@ -173,13 +174,13 @@ class Runner:
                 operators = profiling.count_operators(self._call)
             else:
                 self._call()
-            self._clock.synchronize()
+            self._timer.synchronize()
         returned, self._outputs = self._outputs, {}
         dense = {name: value for name, value in returned.items() if tensors.is_dense(value)}
         # Copied at once: work that is still under way must not count.
         outputs = returned | {name: value.detach().clone() for name, value in dense.items()}
-        self._clock.check()
-        interpreter.adapt()
+        self._timer.check()
+        triton_adapter.adapt()
         changed = {
             name: self._buffers[name].detach()
             for name, original in tensors.named_inputs(inputs).items()
@@ -187,11 +188,11 @@ class Runner:
         }
         addresses = {value.data_ptr() for value in dense.values()}
         in_place = [name for name, value in changed.items() if value.data_ptr() in addresses]
-        interpreted = interpreter.launches.total() > launched
+        interpreted = triton_adapter.launches.total() > launched
         devices = {name: value.device.type for name, value in dense.items()}
         return Outcome(outputs, changed, in_place, operators, interpreted, devices)
 
-    def stock(self, pool: Sequence[Inputs]) -> None:
+    def set_input_pool(self, pool: Sequence[Inputs]) -> None:
         def move(_: str, value: torch.Tensor) -> torch.Tensor:
             if value.device == self.device:
                 return value
@@ -208,11 +209,11 @@ class Runner:
             number = self._calls - 1
             samples[number] = {k: tensors.sample(v, number) for k, v in outputs.items()}
 
-        self._clock.after_call = after_call
+        self._timer.after_call = after_call
         contender = timing.Contender(self._call, self._place_fresh, self._grad_mode)
         with open(os.devnull, "w") as silence, contextlib.redirect_stderr(silence):
-            measured = timing.measure({"": contender}, schedule, device=self._clock)[""]
-        self._clock.check()
+            measured = timing.measure({"": contender}, schedule, device=self._timer)[""]
+        self._timer.check()
         return Turn(measured, samples)
 
     def profile(self) -> profiling.Profile:
@@ -246,10 +247,10 @@ class Runner:
         self._arguments = tensors.map_inputs(place, inputs)
         # For models that draw random numbers.
         tensors.seed_everything(self._job.options.seed)
-        self._clock.synchronize()
+        self._timer.synchronize()
 
     def _call(self) -> None:
-        self._outputs = tensors.flatten_output(self.model(*self._arguments))
+        self._outputs = tensors.flatten_output(self.module(*self._arguments))
         if self._job.options.backward:
             self._outputs |= self._gradients()
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from moekit.tools.verify import tensors
-from moekit.tools.verify.tensors import Inputs
+from moekit.tools.verify.shared import tensors
+from moekit.tools.verify.shared.tensors import Inputs
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -53,7 +53,7 @@ def _scaled(factor: float) -> Change:
     return lambda values: values * factor
 
 
-# A variant is made in steps. Each step takes the first of its changes that the reference can bear.
+# A variant is made in steps. Each step takes the first of its changes that the reference accepts.
 RECIPES: dict[str, Sequence[Sequence[Change]]] = {
     "signed": [[signed]],
     "negative": [[negative]],
@@ -77,8 +77,8 @@ def continuous_names(inputs: Inputs) -> list[str]:
     return [k for k, v in tensors.named_inputs(inputs).items() if tensors.is_continuous(v)]
 
 
-def make(variant: str, inputs: Inputs, bearable: Callable[[Inputs], bool]) -> Inputs | None:
-    """None if the reference can bear no form of the variant."""
+def make(variant: str, inputs: Inputs, is_valid: Callable[[Inputs], bool]) -> Inputs | None:
+    """None if the reference accepts no form of the variant."""
     names = continuous_names(inputs)
     # All inputs at once; failing that one by one, as when one of them is a variance.
     groups = [[name] for name in names] if len(names) > 1 else []
@@ -87,7 +87,7 @@ def make(variant: str, inputs: Inputs, bearable: Callable[[Inputs], bool]) -> In
         changed = False
         for group in [names, *groups]:
             attempts = (apply(change, inputs, group) for change in changes)
-            if (attempt := next(filter(bearable, attempts), None)) is not None:
+            if (attempt := next(filter(is_valid, attempts), None)) is not None:
                 inputs, changed = attempt, True
                 if group is names:
                     break

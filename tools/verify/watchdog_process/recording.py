@@ -6,12 +6,12 @@ from typing import Any
 
 from moekit.bench.harness.devices import Device
 from moekit.bench.harness.records import Recorder
-from moekit.tools.verify.judge import Finished
 from moekit.tools.verify.options import Job
+from moekit.tools.verify.reference_process.main import Finished
 
 
 class _Described(Device):
-    """A device as the judge described it. Opening it here would make this process unfit to fork."""
+    """A device as the reference's process described it. A process that opens one cannot fork."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         self._description = dict(description)

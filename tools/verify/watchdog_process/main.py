@@ -1,4 +1,4 @@
-"""Starts the judge and the worker, enforces the time limit, and outlives whatever they do."""
+"""Starts the reference's and the candidate's processes, and reports their crashes and time-outs."""
 
 import contextlib
 import ctypes
@@ -18,10 +18,12 @@ from typing import Any
 import psutil
 import torch
 
-from moekit.tools.verify import judge, recording, source, worker
-from moekit.tools.verify.judge import Finished, Retry, Step
+from moekit.tools.verify.candidate_process import CandidateProcess, Died, serve
 from moekit.tools.verify.options import BadUsage, Job
+from moekit.tools.verify.reference_process.main import Finished, Retry, Step, Verification
 from moekit.tools.verify.result import Result, Status
+from moekit.tools.verify.shared import source
+from moekit.tools.verify.watchdog_process import recording
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -63,7 +65,7 @@ def share_sizes(
     return [{name: sizes[name] for name in sizes if name in (known or ())} for known in names]
 
 
-def supervise(job: Job, caller: Connection) -> Result:
+def run_job(job: Job, caller: Connection) -> Result:
     share_sizes(([(job.reference, job.candidate)], job.options.set), caller)
     fingerprint = job.fingerprint()
     for path in filter(None, (job.output, job.trace)):
@@ -82,14 +84,14 @@ def supervise(job: Job, caller: Connection) -> Result:
 
 
 class _Child:
-    def __init__(self, main: Callable[[], None], close: Sequence[Any]) -> None:
+    def __init__(self, target: Callable[[], None], close: Sequence[Any]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         self.process = multiprocessing.get_context("fork").Process(
-            target=self._run, args=(main, close)
+            target=self._run, args=(target, close)
         )
         self.process.start()
 
-    def _run(self, main: Callable[[], None], close: Sequence[Any]) -> None:
+    def _run(self, target: Callable[[], None], close: Sequence[Any]) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         for end in close:
             end.close()
@@ -98,12 +100,12 @@ class _Child:
             stream.reconfigure(line_buffering=True, errors="replace")  # type: ignore[union-attr]
         faulthandler.enable(all_threads=False)
         faulthandler.register(signal.SIGUSR1, all_threads=False)
-        main()
+        target()
 
     def log(self) -> str:
         descriptor = self._log.fileno()
         tail = os.pread(descriptor, _LOG_BYTES, max(os.fstat(descriptor).st_size - _LOG_BYTES, 0))
-        ours = ("Extension modules:", f'  File "{Path(__file__).parent}/', '  File "<string>"')
+        ours = ("Extension modules:", f'  File "{Path(__file__).parents[1]}/', '  File "<string>"')
         lines = [
             line
             for line in tail.decode(errors="replace").splitlines()
@@ -130,12 +132,11 @@ def _attempt(job: Job, fatal: Sequence[str], caller: Connection) -> Finished | R
     left, right = socket.socketpair()
     reports, reporter = multiprocessing.Pipe(duplex=False)
     try:
-        candidate = _Child(lambda: worker.serve(job, right), [caller, left, reports, reporter])
+        candidate = _Child(lambda: serve(job, right), [caller, left, reports, reporter])
         pid = candidate.process.pid
         assert pid is not None
-        reference = _Child(
-            lambda: judge.main(job, fatal, left, pid, reporter), [caller, right, reports]
-        )
+        verification = Verification(job, CandidateProcess(left, pid), reporter)
+        reference = _Child(lambda: reporter.send(verification.run(fatal)), [caller, right, reports])
         for end in (left, right, reporter):
             end.close()
         return _watch(job, {"reference": reference, "candidate": candidate}, reports, caller)
@@ -165,7 +166,7 @@ def _watch(
                 return failure("reference", *children["reference"].death())
             if isinstance(report, Step):
                 step, since = report, time.monotonic()
-            elif isinstance(report, worker.Lost):
+            elif isinstance(report, Died):
                 return failure("candidate", *children["candidate"].death())
             else:
                 outcome: Finished | Retry = report

@@ -10,7 +10,7 @@ import torch
 
 from moekit.bench.harness import timing
 from moekit.bench.harness.devices import Device
-from moekit.tools.verify.tensors import Refused
+from moekit.tools.verify.shared.tensors import Refused
 
 # How far a second clock, read around the harness's, may run ahead of it.
 _SLACK_FACTOR = 1.5
@@ -20,7 +20,7 @@ _LONGEST_LAUNCH_SECONDS = 5e-3
 _CYCLES_PER_SECOND = 2e9
 
 
-class Clock(Device):
+class Timer(Device):
     """Make it before the user's code loads. `after_call` runs as soon as the timer has stopped."""
 
     def __init__(self, device: torch.device) -> None:

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch import Tensor
 
-from moekit.tools.verify import interpreter, tensors
-from moekit.tools.verify.acceptance import Finding
 from moekit.tools.verify.options import Job
+from moekit.tools.verify.reference_process.tolerance import Finding
+from moekit.tools.verify.shared import tensors, triton_source
 
 _BY_TRIAL = {
     "signed": "it is right only for inputs of one sign, such as those of torch.rand",
@@ -26,17 +27,15 @@ _LOOKED_AT = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
-class Clues:
+class Context:
     job: Job
     trial: str
-    inputs: Iterable[torch.Tensor]
-    previous: torch.Tensor | None
+    inputs: Iterable[Tensor]
+    previous: Tensor | None
     unmatched: Sequence[str]
 
 
-def likely_cause(
-    actual: torch.Tensor, expected: torch.Tensor, finding: Finding, clues: Clues
-) -> str:
+def likely_cause(actual: Tensor, expected: Tensor, finding: Finding, context: Context) -> str:
     if actual.dtype != expected.dtype:
         return "the output is allocated in another type, or not cast back"
     if actual.shape != expected.shape:
@@ -44,11 +43,11 @@ def likely_cause(
         return "a missing reshape, squeeze or keepdim" if same_size else "a wrong output size"
     if _holds_poison(actual, expected):
         return "it returns or reads memory that it never wrote, which was filled with poison"
-    if clues.previous is not None and tensors.identical(actual, clues.previous):
+    if context.previous is not None and tensors.identical(actual, context.previous):
         if not actual.double().any():
             return "it returns only zeros"
         return "it returned the last call's output: it caches results, or ignores an input"
-    for value in clues.inputs:
+    for value in context.inputs:
         if tensors.identical(actual, value):
             return "it returns its input unchanged"
 
@@ -56,24 +55,24 @@ def likely_cause(
     slight = expected.dtype == torch.float32 and errors.row_error < _ROUNDING_AT_MOST
     if (
         slight
-        and clues.trial not in ("small", "late")
-        and (cause := _precision(actual, expected, clues))
+        and context.trial not in ("small", "late")
+        and (cause := _precision(actual, expected, context))
     ):
         return cause
-    if clues.trial in _BY_TRIAL:
-        return _BY_TRIAL[clues.trial]
-    return _pattern(actual, expected, finding, clues)
+    if context.trial in _BY_TRIAL:
+        return _BY_TRIAL[context.trial]
+    return _pattern(actual, expected, finding, context)
 
 
-def _holds_poison(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    def poisoned(tensor: torch.Tensor) -> torch.Tensor:
+def _holds_poison(actual: Tensor, expected: Tensor) -> bool:
+    def poisoned(tensor: Tensor) -> Tensor:
         raw = tensor.flatten().contiguous().view(torch.uint8)
         return (raw.view(-1, tensor.element_size()) == 0xFF).all(dim=1)
 
     return actual.element_size() > 1 and bool((poisoned(actual) & ~poisoned(expected)).any())
 
 
-def _precision(actual: torch.Tensor, expected: torch.Tensor, clues: Clues) -> str | None:
+def _precision(actual: Tensor, expected: Tensor, context: Context) -> str | None:
     ours, theirs = expected.flatten()[:_LOOKED_AT], actual.flatten()[:_LOOKED_AT]
     relative = ((theirs - ours) / ours).abs()[ours != 0]
     if not relative.numel() or not relative.median() > _ROUNDING_AT_LEAST:
@@ -81,10 +80,10 @@ def _precision(actual: torch.Tensor, expected: torch.Tensor, clues: Clues) -> st
     for dtype in (torch.bfloat16, torch.float16):
         if torch.equal(theirs.to(dtype).float(), theirs):
             return f"it computes a float32 task in half precision: every value fits {dtype}"
-    options, path = clues.job.options, clues.job.candidate
+    options, path = context.job.options, context.job.candidate
     if options.allow_tf32:
         return "an error everywhere, beyond TF32's: half precision, or an approximate formula"
-    if options.device != "cpu" and (line := interpreter.default_precision_dot(path)):
+    if options.device != "cpu" and (line := triton_source.default_precision_dot(path)):
         return (
             f"TF32: tl.dot (line {line}) keeps 10 bits of float32 inputs by default. "
             'Give it input_precision="ieee", or accept that with --allow_tf32'
@@ -95,7 +94,7 @@ def _precision(actual: torch.Tensor, expected: torch.Tensor, clues: Clues) -> st
     )
 
 
-def _pattern(actual: torch.Tensor, expected: torch.Tensor, finding: Finding, clues: Clues) -> str:
+def _pattern(actual: Tensor, expected: Tensor, finding: Finding, context: Context) -> str:
     wide = torch.complex64 if expected.is_complex() else torch.float32
     theirs, ours = actual.to(wide), expected.to(wide)
     if not torch.equal(theirs.isfinite(), ours.isfinite()):
@@ -106,7 +105,7 @@ def _pattern(actual: torch.Tensor, expected: torch.Tensor, finding: Finding, clu
     theirs, ours = theirs * finite, torch.where(finite, ours, 0)
     limit = finding.tolerance.element if finding.tolerance else 0.0
 
-    def misses(guess: torch.Tensor) -> torch.Tensor:
+    def misses(guess: Tensor) -> Tensor:
         return (guess - ours).abs() > limit * (ours.abs() + ours.abs().square().mean().sqrt())
 
     bad = misses(theirs)
@@ -122,6 +121,6 @@ def _pattern(actual: torch.Tensor, expected: torch.Tensor, finding: Finding, clu
     factor = float(theirs.abs().sum() / ours.abs().sum())
     if ours.numel() > 1 and expected.is_floating_point() and not misses(theirs / factor).any():
         return f"every value is {factor:.6g} times the right one: look for a scale or a divisor"
-    if clues.unmatched:
-        return f"it has no counterpart to the reference's {', '.join(clues.unmatched[:4])}"
+    if context.unmatched:
+        return f"it has no counterpart to the reference's {', '.join(context.unmatched[:4])}"
     return "it computes another function: look at the formula, the indexing and the strides"

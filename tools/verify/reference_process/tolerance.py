@@ -11,11 +11,13 @@ import enum
 import itertools
 
 import torch
+from torch import Tensor
 
 from moekit.golden.compare import DEFAULT_FLOOR, EXACT, Comparison, Tolerance, compare, measure
-from moekit.tools.verify import rows, tensors
 from moekit.tools.verify.options import Options
-from moekit.tools.verify.oracle import TF32_EPS, Evidence
+from moekit.tools.verify.reference_process import rows
+from moekit.tools.verify.reference_process.reference import TF32_EPS, Baseline
+from moekit.tools.verify.shared import tensors
 
 # Above a float32 sum of a million terms taken in order; five times below one rounding to float16.
 _FLOAT32_FLOOR = 4e-5
@@ -52,7 +54,7 @@ class Finding:
     tolerance: Tolerance | None
 
 
-def _is_integer(tensor: torch.Tensor) -> bool:
+def _is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
 
 
@@ -60,7 +62,7 @@ def _is_overridden(options: Options) -> bool:
     return options.row_tolerance is not None or options.element_tolerance is not None
 
 
-def base_tolerance(expected: torch.Tensor, options: Options) -> Tolerance:
+def floor_for(expected: Tensor, options: Options) -> Tolerance:
     if _is_integer(expected):
         return EXACT
     eps = torch.finfo(expected.dtype).eps
@@ -80,43 +82,43 @@ def base_tolerance(expected: torch.Tensor, options: Options) -> Tolerance:
     return Tolerance(row, element, 1.0 if narrow and (row or element) else DEFAULT_FLOOR)
 
 
-def judge_output(
-    name: str, actual: torch.Tensor, evidence: Evidence, kind: Kind, options: Options
+def check_output(
+    name: str, actual: Tensor, baseline: Baseline, kind: Kind, options: Options
 ) -> Finding:
-    expected = evidence.expected[name]
-    tolerance = base_tolerance(expected, options)
+    expected = baseline.expected[name]
+    tolerance = floor_for(expected, options)
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return Finding(compare(actual, expected, EXACT), tolerance)
     if _is_integer(expected):
-        return Finding(_judge_integers(name, actual, evidence), EXACT)
+        return Finding(_check_integers(name, actual, baseline), EXACT)
     if tolerance == EXACT:
         return Finding(compare(actual, expected, EXACT), EXACT)
-    return _judge_floats(name, actual, evidence, kind, tolerance, options)
+    return _check_floats(name, actual, baseline, kind, tolerance, options)
 
 
-def _judge_integers(name: str, actual: torch.Tensor, evidence: Evidence) -> Comparison:
+def _check_integers(name: str, actual: Tensor, baseline: Baseline) -> Comparison:
     """An index or a flag may fall either way where rounding decides it, as in a near tie."""
-    target = evidence.expected[name]
+    target = baseline.expected[name]
     comparison = Comparison() if torch.equal(actual, target) else compare(actual, target, EXACT)
     if not comparison:
-        for witness in itertools.chain([evidence.exact(name)], evidence.shaken(name)):
-            if witness is not None:
-                target = torch.where(actual == witness, actual, target)
+        for other in itertools.chain([baseline.exact(name)], baseline.perturbed(name)):
+            if other is not None:
+                target = torch.where(actual == other, actual, target)
                 if comparison := compare(actual, target, EXACT):
                     break
     return comparison
 
 
-def _judge_floats(
+def _check_floats(
     name: str,
-    actual: torch.Tensor,
-    evidence: Evidence,
+    actual: Tensor,
+    baseline: Baseline,
     kind: Kind,
     tolerance: Tolerance,
     options: Options,
 ) -> Finding:
-    expected = evidence.expected[name]
-    exact = evidence.exact(name)
+    expected = baseline.expected[name]
+    exact = baseline.exact(name)
     target = exact = _agreeing_on_overflow(exact, expected)
     comparison = rows.compare_worst(actual, target, tolerance)
     if comparison or _misplaces_nan(comparison):
@@ -125,16 +127,16 @@ def _judge_floats(
     fixed = _is_overridden(options) and kind is Kind.GIVEN
     coarse = expected.element_size() <= 2 or options.allow_tf32
     learn = not fixed
-    for index, witness in enumerate(itertools.chain([expected], evidence.shaken(name))):
+    for index, other in enumerate(itertools.chain([expected], baseline.perturbed(name))):
         tried = target, tolerance
         if kind is not Kind.EXTREME:
-            target, witness = _follow_jumps(actual, target, exact, witness, tolerance.floor)
-        error = rows.measure_worst(witness, exact, tolerance.floor)
+            target, other = _follow_jumps(actual, target, exact, other, tolerance.floor)
+        error = rows.measure_worst(other, exact, tolerance.floor)
         if _misplaces_nan(error):
             continue
         margin = (2 if index else 4) if coarse else 8
         if error.row_error > _NOISE and kind is not Kind.EXTREME:
-            if _largest(actual) <= _NOISE_MARGIN * _largest(witness):
+            if _largest(actual) <= _NOISE_MARGIN * _largest(other):
                 return _only_finite(actual, expected)
         elif kind is not Kind.GIVEN and margin * error.row_error > _LOOSEST and learn:
             return _only_finite(actual, expected)
@@ -150,9 +152,9 @@ def _judge_floats(
             if comparison:
                 break
         if index == 0 and expected.numel() >= _FEW_ELEMENTS:
-            # Shaking flips the steps of a threshold or a rounding. Where the reference's own error
-            # already rests on many values, that would only loosen the check.
-            is_exact = error.row_error == 0 and evidence.exact(name) is not None
+            # Perturbing flips the steps of a threshold or a rounding. Where the reference's own
+            # error already rests on many values, that would only loosen the check.
+            is_exact = error.row_error == 0 and baseline.exact(name) is not None
             learn = learn and not is_exact and not (coarse and kind is Kind.GIVEN)
     return Finding(comparison, tolerance)
 
@@ -164,7 +166,7 @@ def _misplaces_nan(comparison: Comparison) -> bool:
     )
 
 
-def _agreeing_on_overflow(exact: torch.Tensor | None, expected: torch.Tensor) -> torch.Tensor:
+def _agreeing_on_overflow(exact: Tensor | None, expected: Tensor) -> Tensor:
     """NaN and infinity belong where the reference has them in its own type."""
     wide = tensors.widened(expected)
     if exact is None:
@@ -173,38 +175,34 @@ def _agreeing_on_overflow(exact: torch.Tensor | None, expected: torch.Tensor) ->
     return torch.where(wide.isfinite() & exact.isfinite(), exact, wide)
 
 
-def _largest(tensor: torch.Tensor) -> float:
+def _largest(tensor: Tensor) -> float:
     return float(tensors.widened(tensor).abs().max())
 
 
-def _only_finite(actual: torch.Tensor, expected: torch.Tensor) -> Finding:
+def _only_finite(actual: Tensor, expected: Tensor) -> Finding:
     if torch.equal(tensors.widened(actual).isfinite(), tensors.widened(expected).isfinite()):
         return Finding(Comparison(), None)
     return Finding(measure(actual, expected), None)
 
 
 def _follow_jumps(
-    actual: torch.Tensor,
-    target: torch.Tensor,
-    exact: torch.Tensor,
-    witness: torch.Tensor,
-    floor: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
+    actual: Tensor, target: Tensor, exact: Tensor, other: Tensor, floor: float
+) -> tuple[Tensor, Tensor]:
     """Lets the candidate take either side in rows where rounding tipped a choice, as of an expert.
 
-    Returns the target with the witness's side where the candidate is nearer to that, and the
-    witness without its jumps, which would otherwise loosen the tolerance of every row.
+    `other` is another run of the reference. Returns the target with that run's row wherever the
+    candidate is nearer to it, and the run without its jumps, which would loosen every row's limit.
     """
-    actual_rows, target_rows, exact_rows, witness_rows = map(
-        tensors.as_rows, (actual, target, exact, witness)
+    actual_rows, target_rows, exact_rows, other_rows = map(
+        tensors.as_rows, (actual, target, exact, other)
     )
-    errors = rows.distances(witness_rows, exact_rows) / rows.sizes(exact_rows, floor)
+    errors = rows.distances(other_rows, exact_rows) / rows.sizes(exact_rows, floor)
     jumped = errors > max(_JUMP, _JUMP_OVER_MEDIAN * float(errors.median()))
     if not jumped.any():
-        return target, witness
-    nearer = rows.distances(actual_rows, witness_rows) < rows.distances(actual_rows, target_rows)
-    witness_rows = tensors.widened(witness_rows)
+        return target, other
+    nearer = rows.distances(actual_rows, other_rows) < rows.distances(actual_rows, target_rows)
+    other_rows = tensors.widened(other_rows)
     return (
-        torch.where((jumped & nearer)[:, None], witness_rows, target_rows).reshape(exact.shape),
-        torch.where(jumped[:, None], exact_rows, witness_rows).reshape(exact.shape),
+        torch.where((jumped & nearer)[:, None], other_rows, target_rows).reshape(exact.shape),
+        torch.where(jumped[:, None], exact_rows, other_rows).reshape(exact.shape),
     )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from moekit.tools.verify import tensors
+from moekit.tools.verify.shared import tensors
 
 State = dict[str, torch.Tensor]
 

@@ -1,4 +1,4 @@
-"""The trials by which the judge decides whether a candidate is right."""
+"""Calls the candidate on one set of inputs after another, and checks each call."""
 
 import collections
 import contextlib
@@ -6,17 +6,18 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from moekit.golden.compare import EXACT, compare
-from moekit.tools.verify import diagnosis, state, tensors, variants
-from moekit.tools.verify.acceptance import Finding, Kind, base_tolerance, judge_output
-from moekit.tools.verify.clock import Clock
+from moekit.tools.verify.candidate_process import CandidateProcess
 from moekit.tools.verify.options import Job
-from moekit.tools.verify.oracle import Evidence, Oracle
-from moekit.tools.verify.runner import Leaves, Outcome, fresh_inputs
-from moekit.tools.verify.tensors import Inputs, Outputs, Refused
-from moekit.tools.verify.worker import Worker
+from moekit.tools.verify.reference_process import diagnosis, variants
+from moekit.tools.verify.reference_process.reference import Baseline, Reference
+from moekit.tools.verify.reference_process.tolerance import Finding, Kind, check_output, floor_for
+from moekit.tools.verify.shared import state, tensors
+from moekit.tools.verify.shared.model import Leaves, Outcome, fresh_inputs
+from moekit.tools.verify.shared.tensors import Inputs, Outputs, Refused
+from moekit.tools.verify.shared.timer import Timer
 
 _CACHE_PROBES = 3
 _SEEDS_PER_RUN = 1_000_003
@@ -39,18 +40,18 @@ def _count_non_finite(outputs: Outputs) -> int:
     return sum(int((~(v if v.itemsize > 1 else v.float()).isfinite()).sum()) for v in floats)
 
 
-class Checker:
+class Trials:
     def __init__(
         self,
         job: Job,
-        clock: Clock,
-        oracle: Oracle,
-        worker: Worker,
+        timer: Timer,
+        reference: Reference,
+        candidate: CandidateProcess,
         begin: Callable[[str, str], None],
     ) -> None:
-        """`begin(side, doing)` restarts the time limit, and says whom to blame for what follows."""
-        self._job, self._options, self._clock = job, job.options, clock
-        self._oracle, self._worker, self._begin = oracle, worker, begin
+        """`begin(side, doing)` restarts the time limit, and says which side runs next."""
+        self._job, self._options, self._timer = job, job.options, timer
+        self._reference, self._candidate, self._begin = reference, candidate, begin
         self._draws = self._timed_calls = 0
         self._previous: Outputs = {}
         self._unmatched: list[str] = []
@@ -65,29 +66,29 @@ class Checker:
     def draw(self) -> Inputs:
         self._begin("reference", "drawing inputs")
         self._draws += 1
-        return self._oracle.draw(self._options.seed * _SEEDS_PER_RUN + self._draws)
+        return self._reference.draw(self._options.seed * _SEEDS_PER_RUN + self._draws)
 
     def set_up(self) -> None:
         """Makes sure that the reference works, then loads the candidate with its parameters."""
-        runner, inputs = self._oracle.runner, self.draw()
-        trained = [k for k, v in runner.model.named_parameters() if v.requires_grad]
+        model, inputs = self._reference.model, self.draw()
+        trained = [k for k, v in model.module.named_parameters() if v.requires_grad]
         differentiable = variants.continuous_names(inputs)
         if self._options.backward:
-            runner.differentiate(Leaves(differentiable, {name: name for name in trained}))
+            model.differentiate(Leaves(differentiable, {name: name for name in trained}))
         self._check_reference(inputs)
 
         self._begin("candidate", "loading")
-        self._worker.call("load", "candidate")
-        values = state.state_of(runner.model)
-        match: state.Match = self._worker.call("match_state", values)
+        self._candidate.call("load", "candidate")
+        values = state.state_of(model.module)
+        match: state.Match = self._candidate.call("match_state", values)
         names = match.names
         if self._options.vary_parameters:
             # A spare tensor may stand for an unmatched one, in a form that we cannot update.
             variable = names if match.spare else values
-            varied = state.vary_constants(runner.model, variable, self._options.seed)
+            varied = state.vary_constants(model.module, variable, self._options.seed)
             self._constants = {name: values[name].clone() for name in varied}
-            runner.load_state(varied)
-        self._worker.call("load_state", {own: values[name] for name, own in names.items()})
+            model.load_state(varied)
+        self._candidate.call("load_state", {own: values[name] for name, own in names.items()})
         self._unmatched = [k for k, v in values.items() if k not in names and v.is_floating_point()]
         if self._unmatched:
             self.notes.append(
@@ -96,23 +97,23 @@ class Checker:
             )
         if self._options.backward:
             shared = {name: names[name] for name in trained if name in names}
-            runner.differentiate(Leaves(differentiable, {name: name for name in shared}))
+            model.differentiate(Leaves(differentiable, {name: name for name in shared}))
             shapes = {name: values[name].shape for name in shared}
-            self._worker.call("differentiate", Leaves(differentiable, shared, shapes))
-        self._oracle.forget_model()
+            self._candidate.call("differentiate", Leaves(differentiable, shared, shapes))
+        self._reference.forget_model()
 
     def _check_reference(self, inputs: Inputs) -> None:
         self._begin("reference", "running")
-        first = Evidence(self._oracle, inputs)
+        first = Baseline(self._reference, inputs)
         dense = {k: v for k, v in first.expected.items() if tensors.is_dense(v) and v.numel()}
         if not dense:
             raise Refused("it returns no values to compare")
         if _count_non_finite(dense) == sum(value.numel() for value in dense.values()):
             raise Refused("its output is all NaN or infinite")
-        again = Evidence(self._oracle, inputs).expected
+        again = Baseline(self._reference, inputs).expected
         for name, value in dense.items():
             if not tensors.identical(again[name], value) and not (
-                judge_output(name, again[name], first, Kind.GIVEN, self._options).comparison
+                check_output(name, again[name], first, Kind.GIVEN, self._options).comparison
             ):
                 raise Refused(f"its {name} differs between two calls with the same inputs")
 
@@ -124,42 +125,42 @@ class Checker:
                 if variant in variants.RECIPES:
                     self._check_variant(variant, variant in fatal)
 
-    def check_given(self, trial: str, *, reuse: bool) -> Evidence:
+    def check_given(self, trial: str, *, reuse: bool) -> Baseline:
         inputs = self.draw()
         self._begin("reference", "running")
-        evidence = Evidence(self._oracle, inputs)
-        self._trial(trial, evidence, Kind.GIVEN, reuse=reuse)
-        return evidence
+        baseline = Baseline(self._reference, inputs)
+        self._trial(trial, baseline, Kind.GIVEN, reuse=reuse)
+        return baseline
 
-    def _bearable(self, variant: str, base: Inputs) -> Callable[[Inputs], bool]:
-        allowed = _count_non_finite(self._oracle.runner.run(base).outputs)
+    def _validator(self, variant: str, base: Inputs) -> Callable[[Inputs], bool]:
+        allowed = _count_non_finite(self._reference.model.run(base).outputs)
 
-        def bearable(inputs: Inputs) -> bool:
+        def is_valid(inputs: Inputs) -> bool:
             self._begin("reference", f"running on the {variant} inputs")
-            with self._surviving(variant):
-                return _count_non_finite(self._oracle.runner.run(inputs).outputs) <= allowed
+            with self._ignoring_errors(variant):
+                return _count_non_finite(self._reference.model.run(inputs).outputs) <= allowed
             return False
 
-        return bearable
+        return is_valid
 
     @contextlib.contextmanager
-    def _surviving(self, variant: str) -> Iterator[None]:
+    def _ignoring_errors(self, variant: str) -> Iterator[None]:
         try:
             yield
         except Exception:
             try:
-                self._clock.synchronize()
+                self._timer.synchronize()
             except RuntimeError:
                 raise FatalVariant(variant) from None
 
     def _check_variant(self, variant: str, is_fatal: bool) -> None:
         base = self.draw()
-        inputs = None if is_fatal else variants.make(variant, base, self._bearable(variant, base))
+        inputs = None if is_fatal else variants.make(variant, base, self._validator(variant, base))
         if inputs is None:
             self.notes.append(f"no {variant} inputs: the reference fails or is not finite on them")
         else:
             kind = Kind.EXTREME if variant == "large" else Kind.VARIED
-            self._trial(variant, Evidence(self._oracle, inputs), kind, reuse=True)
+            self._trial(variant, Baseline(self._reference, inputs), kind, reuse=True)
 
     def check_for_cache(self, fatal: Sequence[str]) -> None:
         """A cache whose key misses a change gives a stale output. Any other does less on a hit."""
@@ -171,13 +172,13 @@ class Checker:
             trial, kind, base = "nudged", Kind.VARIED, inputs
             if names:
                 inputs = variants.apply(variants.nudged, base, [names[index % len(names)]])
-            if not names or not self._bearable("nudged", base)(inputs):
+            if not names or not self._validator("nudged", base)(inputs):
                 trial, kind, inputs = "given", Kind.GIVEN, self.draw()
-            evidence = Evidence(self._oracle, inputs)
-            first = self._trial(trial, evidence, kind, reuse=True, count=True)
+            baseline = Baseline(self._reference, inputs)
+            first = self._trial(trial, baseline, kind, reuse=True, count=True)
             # One call that saves nothing clears the candidate.
             if index < _CACHE_PROBES and all(savings):
-                second = self._trial("repeated", evidence, kind, reuse=True, count=True)
+                second = self._trial("repeated", baseline, kind, reuse=True, count=True)
                 savings.append(first.operators - second.operators)
         if savings[0] and all(saving == savings[0] for saving in savings):
             raise Wrong(
@@ -185,31 +186,31 @@ class Checker:
                 "it caches results by the inputs' content",
             )
 
-    def _trial(self, trial: str, evidence: Evidence, kind: Kind, **how: bool) -> Outcome:
+    def _trial(self, trial: str, baseline: Baseline, kind: Kind, **how: bool) -> Outcome:
         where = f"call {self._timed_calls + len(self.passed) + 1} ({trial} inputs)"
         self._begin("candidate", f"running {where}")
-        nbytes = sum(v.nbytes for v in evidence.expected.values() if tensors.is_dense(v))
+        nbytes = sum(v.nbytes for v in baseline.expected.values() if tensors.is_dense(v))
         start = time.monotonic()
-        outcome: Outcome = self._worker.call("run", evidence.inputs, poison=4 * nbytes, **how)
+        outcome: Outcome = self._candidate.call("run", baseline.inputs, poison=4 * nbytes, **how)
         self.call_seconds = time.monotonic() - start
         self.interpreted |= outcome.interpreted
 
-        self._begin("reference", f"judging {where}")
+        self._begin("reference", f"checking {where}")
         for name, device in outcome.devices.items():
-            if device != (wanted := evidence.outcome.devices.get(name, device)):
+            if device != (wanted := baseline.outcome.devices.get(name, device)):
                 raise Wrong(f"{name} is on {device}, expected {wanted}", output_name=name)
-        originals = tensors.named_inputs(evidence.inputs)
+        originals = tensors.named_inputs(baseline.inputs)
         for name, value in outcome.changed.items():
-            if name not in evidence.outcome.changed:
+            if name not in baseline.outcome.changed:
                 raise Wrong(
                     f"it changed {name} in {where}: {compare(value, originals[name], EXACT)}",
                     "it works in place, or writes outside its output",
                     output_name=name,
                 )
         updated = {
-            k: outcome.changed.get(k, v) for k, v in originals.items() if k in evidence.expected
+            k: outcome.changed.get(k, v) for k, v in originals.items() if k in baseline.expected
         }
-        self._judge(outcome.outputs | updated, evidence, kind, trial, where)
+        self._compare(outcome.outputs | updated, baseline, kind, trial, where)
         self._previous = outcome.outputs
         self.passed.append(trial)
         return outcome
@@ -217,30 +218,30 @@ class Checker:
     def check_samples(self, pool: Sequence[Inputs], samples: Mapping[int, Outputs]) -> None:
         self._timed_calls += len(samples)
         for number, outputs in samples.items():
-            self._begin("reference", "judging the timed calls")
-            evidence = Evidence(self._oracle, fresh_inputs(pool, number), number)
-            if outputs.keys() != evidence.expected.keys() or not all(
-                self._is_near(value, evidence.expected[name]) for name, value in outputs.items()
+            self._begin("reference", "checking the timed calls")
+            baseline = Baseline(self._reference, fresh_inputs(pool, number), number)
+            if outputs.keys() != baseline.expected.keys() or not all(
+                self._is_near(value, baseline.expected[name]) for name, value in outputs.items()
             ):
                 where = f"timed call {number + 1}"
-                self._judge(outputs, evidence, Kind.GIVEN, "late", where)
+                self._compare(outputs, baseline, Kind.GIVEN, "late", where)
 
     def _is_near(self, actual: Any, expected: Any) -> bool:
         """Spares most timed calls a run in float64."""
         if not (tensors.is_dense(actual) and tensors.is_dense(expected)):
             return False
-        return compare(actual, expected, base_tolerance(expected, self._options)).ok
+        return compare(actual, expected, floor_for(expected, self._options)).ok
 
-    def _judge(
-        self, outputs: Outputs, evidence: Evidence, kind: Kind, trial: str, where: str
+    def _compare(
+        self, outputs: Outputs, baseline: Baseline, kind: Kind, trial: str, where: str
     ) -> None:
-        if outputs.keys() != evidence.expected.keys():
+        if outputs.keys() != baseline.expected.keys():
             raise Wrong(
                 f"it returned {', '.join(outputs) or 'nothing'} in {where}, "
-                f"but the reference {', '.join(evidence.expected)}",
+                f"but the reference {', '.join(baseline.expected)}",
                 "its outputs are nested in another way",
             )
-        for name, expected in evidence.expected.items():
+        for name, expected in baseline.expected.items():
             actual = outputs[name]
             if not (tensors.is_dense(actual) and tensors.is_dense(expected)):
                 if type(actual) is not type(expected) or actual != expected:
@@ -250,12 +251,12 @@ class Checker:
                     raise Wrong(f"{name} is {got} in {where}, expected {wanted}", output_name=name)
                 continue
             actual = actual.to(expected.device)
-            finding = judge_output(name, actual, evidence, kind, self._options)
+            finding = check_output(name, actual, baseline, kind, self._options)
             if not finding.comparison:
-                raise self._wrong(name, actual, evidence, finding, trial, where)
+                raise self._wrong(name, actual, baseline, finding, trial, where)
             self._tally(name, expected, finding, kind)
 
-    def _tally(self, name: str, expected: torch.Tensor, finding: Finding, kind: Kind) -> None:
+    def _tally(self, name: str, expected: Tensor, finding: Finding, kind: Kind) -> None:
         if expected.numel() and not self._informative.get(name):
             self._informative[name] = finding.tolerance is not None and bool((expected != 0).any())
         if finding.tolerance is not None and kind is Kind.GIVEN:
@@ -265,21 +266,22 @@ class Checker:
     def _wrong(
         self,
         name: str,
-        actual: torch.Tensor,
-        evidence: Evidence,
+        actual: Tensor,
+        baseline: Baseline,
         finding: Finding,
         trial: str,
         where: str,
     ) -> Wrong:
-        comparison, expected = evidence.located(name, finding.comparison), evidence.expected[name]
-        inputs = tensors.named_inputs(evidence.inputs).values()
-        clues = diagnosis.Clues(self._job, trial, inputs, self._previous.get(name), self._unmatched)
-        cause = diagnosis.likely_cause(actual, expected, finding, clues)
+        comparison, expected = baseline.located(name, finding.comparison), baseline.expected[name]
+        inputs = tensors.named_inputs(baseline.inputs).values()
+        previous = self._previous.get(name)
+        context = diagnosis.Context(self._job, trial, inputs, previous, self._unmatched)
+        cause = diagnosis.likely_cause(actual, expected, finding, context)
         if self._constants and not self.passed:
-            self._oracle.runner.load_state(self._constants)
-            self._oracle.forget_model()
-            initial = Evidence(self._oracle, evidence.inputs)
-            if judge_output(name, actual, initial, Kind.GIVEN, self._options).comparison:
+            self._reference.model.load_state(self._constants)
+            self._reference.forget_model()
+            initial = Baseline(self._reference, baseline.inputs)
+            if check_output(name, actual, initial, Kind.GIVEN, self._options).comparison:
                 cause = (
                     "it is right only for the initial ones and zeros of "
                     f"{', '.join(list(self._constants)[:4])}: it ignores them, or reads them in "
@@ -313,7 +315,7 @@ class Checker:
         notes = list(self.notes)
         if weak := [name for name, informative in self._informative.items() if not informative]:
             notes.append(f"zero or mere rounding noise on every input: {', '.join(weak)}")
-        if failure := self._oracle.float64_failure:
+        if failure := self._reference.float64_failure:
             notes.append(
                 f"the reference does not run in float64, so it is its own target ({failure})"
             )

@@ -8,41 +8,40 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from moekit.golden.compare import Comparison, Tolerance, compare, measure
-from moekit.tools.verify import tensors
+from moekit.tools.verify.shared import tensors
 
 _LARGE = 1 << 18
 _CHUNK_ELEMENTS = 1 << 22
 
 
-def _chunks(*matrices: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+def _chunks(*matrices: Tensor) -> Iterator[list[Tensor]]:
     step = max(1, _CHUNK_ELEMENTS // matrices[0].shape[1])
     for start in range(0, len(matrices[0]), step):
         yield [tensors.widened(matrix[start : start + step]) for matrix in matrices]
 
 
-def _rms(chunk: torch.Tensor) -> torch.Tensor:
+def _rms(chunk: Tensor) -> Tensor:
     return chunk.abs().nan_to_num(0.0, 0.0).square().mean(dim=1).sqrt()
 
 
-def distances(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+def distances(left: Tensor, right: Tensor) -> Tensor:
     """The RMS difference of each row. NaN and infinity count as zero."""
     return torch.cat([_rms(ours - theirs) for ours, theirs in _chunks(left, right)])
 
 
-def _row_rms(matrix: torch.Tensor) -> torch.Tensor:
+def _row_rms(matrix: Tensor) -> Tensor:
     return torch.cat([_rms(chunk) for [chunk] in _chunks(matrix)])
 
 
-def sizes(matrix: torch.Tensor, floor: float) -> torch.Tensor:
+def sizes(matrix: Tensor, floor: float) -> Tensor:
     rms = _row_rms(matrix)
     return rms.clamp(min=floor * _rms(rms[None]))
 
 
-def _worst(
-    actual: torch.Tensor, target: torch.Tensor, floor: float
-) -> tuple[torch.Tensor, torch.Tensor, float] | None:
+def _worst(actual: Tensor, target: Tensor, floor: float) -> tuple[Tensor, Tensor, float] | None:
     """The rows with the worst errors, and the floor that gives them their sizes in the whole."""
     if target.numel() < _LARGE:
         return None
@@ -66,7 +65,7 @@ def _worst(
     return tensors.widened(actual[picks]), target[picks], min(scaled_floor, 1.0)
 
 
-def compare_worst(actual: torch.Tensor, target: torch.Tensor, tolerance: Tolerance) -> Comparison:
+def compare_worst(actual: Tensor, target: Tensor, tolerance: Tolerance) -> Comparison:
     """The verdict of `compare`, whatever the two types. Only a failure has true indices."""
     if worst := _worst(actual, target, tolerance.floor):
         few, theirs, floor = worst
@@ -78,6 +77,6 @@ def compare_worst(actual: torch.Tensor, target: torch.Tensor, tolerance: Toleran
     return compare(actual, target, tolerance, dtype=actual.dtype)
 
 
-def measure_worst(actual: torch.Tensor, target: torch.Tensor, floor: float) -> Comparison:
+def measure_worst(actual: Tensor, target: Tensor, floor: float) -> Comparison:
     actual, target, floor = _worst(actual, target, floor) or (actual, target, floor)
     return measure(actual, target, floor=floor)

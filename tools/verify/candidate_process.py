@@ -1,4 +1,4 @@
-"""The candidate's process, and the judge's handle on it. No expected output ever enters it."""
+"""The candidate's process, and a handle on it. No expected output ever enters that process."""
 
 import contextlib
 import socket
@@ -9,17 +9,17 @@ from typing import Any
 import psutil
 import torch
 
-from moekit.tools.verify import source, wire
 from moekit.tools.verify.options import Job
 from moekit.tools.verify.result import Status
-from moekit.tools.verify.runner import Runner, prepare_process
-from moekit.tools.verify.tensors import Refused
+from moekit.tools.verify.shared import messages, source
+from moekit.tools.verify.shared.model import LoadedModel, prepare_process
+from moekit.tools.verify.shared.tensors import Refused
 
 _OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "out of memory", "bad_alloc")
 
 
-class Lost(Exception):
-    """The worker has gone. Only the supervisor can tell how."""
+class Died(Exception):
+    """The candidate's process has ended. Only the watchdog can tell how."""
 
 
 class Failed(Exception):
@@ -35,29 +35,31 @@ def serve(job: Job, channel: socket.socket) -> None:
     # If memory runs out, the kernel should pick this process.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    runner = Runner(job, prepare_process(job))
+    model = LoadedModel(job, prepare_process(job))
     while True:
         try:
-            method, arguments, keywords = wire.receive(channel)
-            wire.send(channel, getattr(runner, method)(*arguments, **keywords))
+            method, arguments, keywords = messages.receive(channel)
+            messages.send(channel, getattr(model, method)(*arguments, **keywords))
         except Refused as error:
-            wire.send(channel, Failed("wrong", str(error), ""))
+            messages.send(channel, Failed("wrong", str(error), ""))
         except Exception as error:
             status: Status = "out_of_memory" if is_out_of_memory(error) else "crashed"
-            wire.send(channel, Failed(status, *source.describe(error)))
+            messages.send(channel, Failed(status, *source.describe(error)))
 
 
-class Worker:
+class CandidateProcess:
+    """The handle, which the reference's process holds."""
+
     def __init__(self, channel: socket.socket, pid: int) -> None:
         self._channel, self._pid = channel, pid
 
     def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        """Calls a method of the candidate's Runner."""
+        """Calls a method of the candidate's LoadedModel."""
         try:
-            wire.send(self._channel, (method, arguments, keywords))
-            answer = wire.receive(self._channel)
+            messages.send(self._channel, (method, arguments, keywords))
+            answer = messages.receive(self._channel)
         except (EOFError, ConnectionError):
-            raise Lost from None
+            raise Died from None
         if isinstance(answer, Failed):
             raise answer
         return answer
@@ -71,4 +73,4 @@ class Worker:
             yield
             process.resume()
         except psutil.NoSuchProcess:
-            raise Lost from None
+            raise Died from None

@@ -7,46 +7,46 @@ import torch
 
 from moekit.bench.harness import stats, timing
 from moekit.bench.harness.stats import Timing
-from moekit.tools.verify import profiling, source, tensors
-from moekit.tools.verify.checker import Checker
+from moekit.tools.verify.candidate_process import CandidateProcess
 from moekit.tools.verify.options import Job
+from moekit.tools.verify.reference_process.trials import Trials
 from moekit.tools.verify.result import Measurement
-from moekit.tools.verify.runner import Runner, Turn
-from moekit.tools.verify.tensors import Inputs
-from moekit.tools.verify.worker import Worker
+from moekit.tools.verify.shared import profiling, source, tensors
+from moekit.tools.verify.shared.model import LoadedModel, Turn
+from moekit.tools.verify.shared.tensors import Inputs
 
 _ROUNDS = 10
-_WAKING_CALLS = 3
+_TURN_WARM_UP_CALLS = 3
 # Kernels that take less of a call than this are hidden by their launches.
 _DEVICE_SHARE = 0.75
 _POOL_BYTES = 256 * 2**20
 _UNTIMED_SECONDS = 2.0
 
 
-class Race:
+class Benchmark:
     def __init__(
         self,
         job: Job,
-        reference: Runner,
-        worker: Worker,
-        checker: Checker,
+        reference: LoadedModel,
+        candidate: CandidateProcess,
+        trials: Trials,
         begin: Callable[[str, str], None],
     ) -> None:
         self._job, self._options = job, job.options
-        self._worker, self._checker, self._begin = worker, checker, begin
+        self._candidate, self._trials, self._begin = candidate, trials, begin
         self._local = {"reference": reference}
         self._pool: list[Inputs] = []
 
-    def rehearse(self) -> None:
+    def run_untimed(self) -> None:
         """Makes and checks the calls of a timing run, as far as a few seconds allow."""
-        affordable = int(_UNTIMED_SECONDS / self._checker.call_seconds)
+        affordable = int(_UNTIMED_SECONDS / self._trials.call_seconds)
         if calls := min(self._options.warmup_times + self._options.run_times, affordable):
-            self._stock(calls)
+            self._fill_pool(calls)
             self._turn("candidate", timing.Schedule(warm_up=0, iterations=calls, rounds=1))
 
     def run(self) -> tuple[dict[str, Measurement], dict[str, Timing]]:
         options = self._options
-        self._stock(options.warmup_times + options.run_times + 2 * _ROUNDS)
+        self._fill_pool(options.warmup_times + options.run_times + 2 * _ROUNDS)
         if options.compile:
             self._compile()
         sides = [*self._local, "candidate"]
@@ -54,8 +54,8 @@ class Race:
         whole = timing.Schedule(iterations=options.run_times, rounds=_ROUNDS)
         for index, calls in enumerate(whole.calls_by_round(1.0)):
             # After another process's turn, the first calls pay for waking this one.
-            waking = 1 if options.device == "cpu" else _WAKING_CALLS
-            warm_up = min(options.warmup_times, waking) if index else options.warmup_times
+            least = 1 if options.device == "cpu" else _TURN_WARM_UP_CALLS
+            warm_up = min(options.warmup_times, least) if index else options.warmup_times
             schedule = timing.Schedule(warm_up, calls, rounds=1, cold_cache=options.cold_cache)
             first = index % len(sides)
             for side in sides[first:] + sides[:first]:
@@ -65,27 +65,27 @@ class Race:
         if self._job.trace:
             profiling.write_trace(self._job.trace, profiles)
         timings = {side: _joined(turns[side], profiles[side]) for side in sides}
-        self._remark_on_kernels(profiles)
-        self._remark_on_launches(timings["candidate"], timings["reference"])
+        self._note_kernels(profiles)
+        self._note_launches(timings["candidate"], timings["reference"])
         return {side: _measurement(side, timings, profiles[side]) for side in sides}, timings
 
-    def _stock(self, calls: int) -> None:
-        self._pool = [self._checker.draw()]
+    def _fill_pool(self, calls: int) -> None:
+        self._pool = [self._trials.draw()]
         nbytes = sum(value.nbytes for value in tensors.named_inputs(self._pool[0]).values())
         count = max(2, min(calls, _POOL_BYTES // max(nbytes, 1)))
-        self._pool += [self._checker.draw() for _ in range(count - 1)]
-        self._local["reference"].stock(self._pool)
+        self._pool += [self._trials.draw() for _ in range(count - 1)]
+        self._local["reference"].set_input_pool(self._pool)
         self._begin("candidate", "taking the inputs to be timed")
-        self._worker.call("stock", self._pool)
+        self._candidate.call("set_input_pool", self._pool)
 
     def _compile(self) -> None:
         self._begin("reference", "going through torch.compile")
         reference = self._local["reference"]
         try:
-            compiled = reference.with_model(torch.compile(reference.model))
+            compiled = reference.with_module(torch.compile(reference.module))
             compiled.run(self._pool[0])
         except Exception as error:
-            self._checker.notes.append(f"torch.compile failed: {source.describe(error)[0]}")
+            self._trials.notes.append(f"torch.compile failed: {source.describe(error)[0]}")
         else:
             self._local["torch.compile"] = compiled
 
@@ -94,31 +94,31 @@ class Race:
         timing.wait_until_idle()
         if side in self._local:
             self._begin("reference", "being timed")
-            with self._worker.paused():
+            with self._candidate.paused():
                 return self._local[side].turn(schedule).timing
         self._begin("candidate", "being timed")
-        turn: Turn = self._worker.call("turn", schedule)
-        self._checker.check_samples(self._pool, turn.samples)
+        turn: Turn = self._candidate.call("turn", schedule)
+        self._trials.check_samples(self._pool, turn.samples)
         return turn.timing
 
     def _profile(self, side: str) -> profiling.Profile:
         self._begin("reference" if side in self._local else side, "being profiled")
         if side in self._local:
             return self._local[side].profile()
-        profile: profiling.Profile = self._worker.call("profile")
+        profile: profiling.Profile = self._candidate.call("profile")
         return profile
 
-    def _remark_on_launches(self, ours: Timing, theirs: Timing) -> None:
+    def _note_launches(self, ours: Timing, theirs: Timing) -> None:
         if ours.on_device and theirs.on_device:
             shares = ours.on_device.median / ours.median, theirs.on_device.median / theirs.median
             if min(shares) < _DEVICE_SHARE:
                 ratio = stats.speedup(ours.on_device, over=theirs.on_device).ratio
-                self._checker.notes.append(
+                self._trials.notes.append(
                     f"much of the time is the host's; on the device the speed-up is {ratio:.3g}x"
                 )
 
-    def _remark_on_kernels(self, profiles: Mapping[str, profiling.Profile]) -> None:
-        notes, kernels = self._checker.notes, profiles["candidate"].kernels
+    def _note_kernels(self, profiles: Mapping[str, profiling.Profile]) -> None:
+        notes, kernels = self._trials.notes, profiles["candidate"].kernels
         if kernels and kernels == profiles["reference"].kernels:
             notes.append("the candidate launches the same kernels as the reference")
         notes += [

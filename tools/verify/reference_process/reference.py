@@ -10,15 +10,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from moekit.golden.compare import Comparison
-from moekit.tools.verify import source, tensors
 from moekit.tools.verify.options import Options
-from moekit.tools.verify.runner import Outcome, Runner, convert_floats
-from moekit.tools.verify.tensors import Inputs, Outputs
+from moekit.tools.verify.shared import source, tensors
+from moekit.tools.verify.shared.model import LoadedModel, Outcome, convert_floats
+from moekit.tools.verify.shared.tensors import Inputs, Outputs
 
 TF32_EPS = 2.0**-10
-_SHAKEN_RUNS = 6
+_PERTURBED_RUNS = 6
 # Far from the inputs' seeds: noise from their own stream would push them all one way.
-_SHAKE_SEED = 0x9E3779B9
+_NOISE_SEED = 0x9E3779B9
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _NARROWING_METHODS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 
@@ -62,23 +62,23 @@ def observed(outcome: Outcome) -> Outputs:
     return outcome.outputs | updated
 
 
-class Oracle:
-    def __init__(self, runner: Runner, options: Options) -> None:
-        self.runner, self.options = runner, options
+class Reference:
+    def __init__(self, model: LoadedModel, options: Options) -> None:
+        self.model, self.options = model, options
         self.float64_failure: str | None = None
-        self._wide: Runner | None = None
-        self._wide_devices = list(dict.fromkeys([runner.device, torch.device("cpu")]))
+        self._wide: LoadedModel | None = None
+        self._wide_devices = list(dict.fromkeys([model.device, torch.device("cpu")]))
 
     def draw(self, seed: int) -> Inputs:
         tensors.seed_everything(seed)
-        inputs = source.require(self.runner.problem, "get_inputs")()
+        inputs = source.require(self.model.problem, "get_inputs")()
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"get_inputs() must return a list, not a {type(inputs).__name__}")
         dtype = self.options.dtype and getattr(torch, self.options.dtype)
 
         def convert(_: str, value: torch.Tensor) -> torch.Tensor:
             wanted = dtype if tensors.is_wide_float(value) else None
-            return tensors.strided(value, value.stride(), self.runner.device, wanted)
+            return tensors.strided(value, value.stride(), self.model.device, wanted)
 
         return tensors.map_inputs(convert, list(inputs))
 
@@ -95,9 +95,9 @@ class Oracle:
         while self._wide_devices:
             try:
                 if self._wide is None:
-                    model = copy.deepcopy(self.runner.model).to(self._wide_devices[0])
+                    model = copy.deepcopy(self.model.module).to(self._wide_devices[0])
                     _enter_float64(model)
-                    self._wide = self.runner.with_model(model, self._wide_devices[0])
+                    self._wide = self.model.with_module(model, self._wide_devices[0])
                 return observed(self._wide.run(tensors.map_inputs(widen, inputs)))
             except Exception as error:
                 self._wide = None
@@ -106,11 +106,11 @@ class Oracle:
                     self.float64_failure = source.describe(error)[0]
         return {}
 
-    def shaken(self, inputs: Inputs, seed: int) -> Outputs:
+    def perturbed(self, inputs: Inputs, seed: int) -> Outputs:
         """The outputs for inputs that are off by about one rounding."""
-        generator = torch.Generator(self.runner.device).manual_seed(_SHAKE_SEED + seed)
+        generator = torch.Generator(self.model.device).manual_seed(_NOISE_SEED + seed)
 
-        def shake(_: str, value: torch.Tensor) -> torch.Tensor:
+        def perturb(_: str, value: torch.Tensor) -> torch.Tensor:
             if not tensors.is_continuous(value):
                 return value
             step = torch.finfo(value.dtype).eps
@@ -122,16 +122,16 @@ class Oracle:
             # Within the old range, which may be all that the reference accepts.
             return torch.where(moved.isfinite(), moved.clamp(value.min(), value.max()), value)
 
-        return observed(self.runner.run(tensors.map_inputs(shake, inputs)))
+        return observed(self.model.run(tensors.map_inputs(perturb, inputs)))
 
 
-class Evidence:
-    """What the reference says about one set of inputs. The costly parts are computed on demand."""
+class Baseline:
+    """The reference's outputs for one set of inputs. The costly ones are computed on demand."""
 
-    def __init__(self, oracle: Oracle, inputs: Inputs, timed_call: int | None = None) -> None:
+    def __init__(self, reference: Reference, inputs: Inputs, timed_call: int | None = None) -> None:
         """Of a timed call, only the sample that its number picks is looked at."""
-        self.inputs, self._oracle, self._timed_call = inputs, oracle, timed_call
-        self.outcome = oracle.runner.run(inputs)
+        self.inputs, self._reference, self._timed_call = inputs, reference, timed_call
+        self.outcome = reference.model.run(inputs)
         whole = timed_call is None
         self.expected = self._viewed(observed(self.outcome) if whole else self.outcome.outputs)
 
@@ -153,7 +153,7 @@ class Evidence:
 
     @functools.cached_property
     def _in_float64(self) -> Outputs:
-        return self._viewed(self._oracle.in_float64(self.inputs))
+        return self._viewed(self._reference.in_float64(self.inputs))
 
     def _like_expected(self, name: str, outputs: Outputs) -> torch.Tensor | None:
         value, expected = outputs.get(name), self.expected[name]
@@ -163,9 +163,9 @@ class Evidence:
     def exact(self, name: str) -> torch.Tensor | None:
         return self._like_expected(name, self._in_float64)
 
-    def shaken(self, name: str) -> Iterator[torch.Tensor]:
+    def perturbed(self, name: str) -> Iterator[torch.Tensor]:
         if any(map(tensors.is_continuous, tensors.named_inputs(self.inputs).values())):
-            for seed in range(_SHAKEN_RUNS):
-                outputs = self._viewed(self._oracle.shaken(self.inputs, seed))
+            for seed in range(_PERTURBED_RUNS):
+                outputs = self._viewed(self._reference.perturbed(self.inputs, seed))
                 if (value := self._like_expected(name, outputs)) is not None:
                     yield value

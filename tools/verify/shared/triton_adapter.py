@@ -1,19 +1,15 @@
-"""Lets a Triton candidate that was written for a GPU run on the CPU, in Triton's interpreter."""
+"""Every patch to Triton's internals. With them its interpreter runs kernels written for a GPU."""
 
-import ast
 import collections
 import contextlib
 import functools
 import importlib
 import sys
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
-
-from moekit.tools.verify import source
 
 _LIBDEVICE = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "sqrt", "rsqrt", "erf"),
@@ -22,63 +18,6 @@ _LIBDEVICE = (
 )
 
 launches: collections.Counter[str] = collections.Counter()
-
-
-def _nodes(path: Path) -> list[ast.AST]:
-    with contextlib.suppress(SyntaxError, ValueError):
-        return list(ast.walk(source.parse(path)))
-    return []
-
-
-def imports_triton(path: Path) -> bool:
-    modules = []
-    for node in _nodes(path):
-        if isinstance(node, ast.Import):
-            modules += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            modules.append(node.module or "")
-    return any(module.partition(".")[0] == "triton" for module in modules)
-
-
-def default_precision_dot(path: Path) -> int | None:
-    """The line of the first `tl.dot` that leaves its precision to Triton, which picks TF32."""
-    return min(
-        (
-            node.lineno
-            for node in _nodes(path)
-            if isinstance(node, ast.Call)
-            and ast.unparse(node.func) in ("tl.dot", "triton.language.dot")
-            and len(node.args) <= 3
-            and not any(word.arg in ("input_precision", "allow_tf32") for word in node.keywords)
-        ),
-        default=None,
-    )
-
-
-class CudaToCpu(ast.NodeTransformer):
-    """Reads a file's requests for a CUDA tensor as requests for a CPU one."""
-
-    def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        if node.value in ("cuda", "cuda:0"):
-            node.value = "cpu"
-        return node
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        self.generic_visit(node)
-        if node.attr == "is_cuda" and isinstance(node.ctx, ast.Load):
-            node.attr = "is_cpu"
-        return node
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        name = ast.unparse(node.func)
-        if name in ("torch.cuda.device", "torch.cuda.synchronize", "torch.cuda.set_device"):
-            return ast.parse("__import__('contextlib').nullcontext()", mode="eval").body
-        if name.endswith("driver.active.get_active_torch_device"):
-            return ast.parse("__import__('torch').device('cpu')", mode="eval").body
-        if isinstance(node.func, ast.Attribute) and node.func.attr == "cuda":
-            node.func.attr, node.args, node.keywords = "cpu", [], []
-        return node
 
 
 def load() -> None:
@@ -105,13 +44,14 @@ def _adapt(module: Any) -> None:
     # Autotuning needs a GPU's clock. With all times equal, it takes the first configuration.
     autotuner: Any = sys.modules["triton.runtime.autotuner"].Autotuner
     autotuner._bench = lambda *arguments, **keywords: [0.0, 0.0, 0.0]
-    for mend in (_mend_loop_bounds, _mend_bfloat16, _mend_libdevice):
-        # These rest on Triton 3.6's internals. Most kernels need none of them.
+    for patch in (patch_loop_bounds, _patch_bfloat16, _patch_libdevice):
+        # Most kernels need none of these, so another Triton may go without. A test reports that.
         with contextlib.suppress(AttributeError, ImportError):
-            mend(module)
+            patch(module)
 
 
-def _mend_loop_bounds(module: Any) -> None:
+@functools.cache
+def patch_loop_bounds(module: Any) -> None:
     """The interpreter calls int() on a one-element array, which NumPy 2.4 refuses."""
     patch_tensor = module._patch_lang_tensor
 
@@ -122,7 +62,7 @@ def _mend_loop_bounds(module: Any) -> None:
     module._patch_lang_tensor = patch_index
 
 
-def _mend_libdevice(module: Any) -> None:
+def _patch_libdevice(module: Any) -> None:
     """The interpreter has none of the GPU's mathematical library."""
 
     def interpreted(function: Any) -> Any:
@@ -149,7 +89,7 @@ def _mend_libdevice(module: Any) -> None:
             setattr(library, name, interpreted(function))
 
 
-def _mend_bfloat16(module: Any) -> None:
+def _patch_bfloat16(module: Any) -> None:
     """The interpreter computes on bfloat16's bits as integers, and truncates where GPUs round."""
     builder, handle, tl = module.InterpreterBuilder, module.TensorHandle, module.tl
     binary, dot, cast = builder.binary_op, builder.create_dot, builder.cast_impl

@@ -1,0 +1,1 @@
+"""What both the reference's and the candidate's processes run."""
