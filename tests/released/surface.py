@@ -34,7 +34,7 @@ MODULES = {
     "moekit.kernels.collectives": "",
     "moekit.kernels.cpu_moe": "",
     "moekit.kernels.cpu_moe.ceilings": "ReadProbe peak_ops",
-    "moekit.kernels.cpu_moe.tuning": "save_tuning saved_tiling table_path",
+    "moekit.kernels.cpu_moe.tuning": "",
     "moekit.kernels.gpu_moe": "",
     "moekit.kernels.models": "",
     "moekit.kernels.sparse_kv": "",
