@@ -12,7 +12,7 @@ from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError, OptionError
 
 FOLDERS = ("bench", "golden", "kernels", "tools")
-DATA = ("*.json", "*.flags", "*.txt", "*.html")
+DATA = ("*.def", "*.json", "*.flags", "*.txt", "*.html")
 # The benchmarks compile their peers' adapters on the user's machine.
 BENCH_DATA = ("*.cc", "*.h", "*.cmake")
 BUILD_ONLY = (Path("setup.py"), Path("tools/_native_build.py"), Path("tools/_check_remote_logs.py"))

@@ -19,7 +19,8 @@ from moekit.bench.harness.schema import OURS
 from moekit.bench.peers import ggml, ggml_build
 from moekit.bench.peers.engine import Setup, Unavailable
 from moekit.bench.workload import Batch
-from moekit.kernels.cpu_moe import CpuExperts, _storage
+from moekit.kernels.base.files import replacing
+from moekit.kernels.cpu_moe import CpuExperts
 
 _MODEL = flags.DEFINE_string("model", real_model.DEFAULT_MODEL, "A Hugging Face name or a folder.")
 _QUANT_MODE = flags.DEFINE_list("quant_mode", "int8,int4", "Formats: bf16, int8, int4.")
@@ -97,7 +98,7 @@ class _Judge:
             except safetensors.SafetensorError:
                 display.note(f"{path} is damaged and will be made again")
         tensors = compute()
-        with _storage.replacing(path) as file:
+        with replacing(path) as file:
             file.write(safetensors.torch.save(tensors))
         return tensors
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moekit.kernels._checks import check_shape
+from moekit.kernels.base.torch.checks import check_shape
 from moekit.kernels.cpu_moe import _native
 from moekit.kernels.cpu_moe._checks import FLOAT_TYPES, address, cpu_tensor
 

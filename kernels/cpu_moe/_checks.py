@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moekit.kernels._checks import check_tensor
+from moekit.kernels.base.torch.checks import check_tensor
 
 # In the order of layout.h.
 FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from moekit.kernels._checks import check_shape
+from moekit.kernels.base.torch.checks import check_shape
 from moekit.kernels.cpu_moe import _call, _checks, _native, _op, _packing, _storage, tuning
 from moekit.kernels.cpu_moe._pool import CpuPool, pool_or_default
 from moekit.kernels.cpu_moe._tiling import Tiling

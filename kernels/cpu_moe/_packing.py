@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moekit.kernels._checks import check_shape
+from moekit.kernels.base.torch.checks import check_shape
 from moekit.kernels.cpu_moe import _checks, _spec
 from moekit.kernels.cpu_moe._group4 import Group4
 from moekit.kernels.cpu_moe._pool import CpuPool

@@ -1,20 +1,16 @@
 """A packed layer as a safetensors file. docs/cpu_moe.md describes it."""
 
-import contextlib
 import dataclasses
 import json
-import os
 import struct
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import psutil
 import safetensors
 import torch
 
-from moekit.kernels._checks import check_shape
+from moekit.kernels.base.files import replacing
+from moekit.kernels.base.torch.checks import check_shape
 from moekit.kernels.cpu_moe import _checks
 from moekit.kernels.cpu_moe._packing import Packed
 from moekit.kernels.cpu_moe._pool import CpuPool
@@ -30,22 +26,6 @@ SCHEMES = {
 }
 _MATRICES = ("gate_up", "down")
 _ALIGNMENT = 4096
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _header(packed: Packed) -> bytes:

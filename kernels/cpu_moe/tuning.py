@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moekit.kernels.cpu_moe import _storage
+from moekit.kernels.base.files import replacing
 from moekit.kernels.cpu_moe._tiling import Tiling
 
 if TYPE_CHECKING:
@@ -73,6 +73,6 @@ def save_tuning(layer: "CpuExperts", tiling: Tiling) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         tilings = _read_table(path) | {_key(layer): tiling}
         rows = {key: dataclasses.asdict(tilings[key]) for key in sorted(tilings)}
-        with _storage.replacing(path) as file:
+        with replacing(path) as file:
             file.write(json.dumps({"version": _VERSION, "tilings": rows}, indent=1).encode())
     return path

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moekit.kernels._checks import check_device, check_shape, check_tensor
+from moekit.kernels.base.torch.checks import check_device, check_shape, check_tensor
 
 _INTEGERS = (torch.int32, torch.int64)
 # Rows are numbered in int32, and the Hopper kernels' ragged tensor maps need one bit of it.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit.kernels._checks import check_tensor
+from moekit.kernels.base.torch.checks import check_tensor
 from moekit.kernels.gpu_moe import _routing
 from moekit.kernels.gpu_moe._checks import check_ids, check_like, check_positive
 from moekit.kernels.gpu_moe._routing import Routing

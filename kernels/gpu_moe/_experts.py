@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from moekit.kernels._checks import check_tensor
+from moekit.kernels.base.torch.checks import check_tensor
 from moekit.kernels.gpu_moe import _library, _passes
 from moekit.kernels.gpu_moe._checks import check_ids, check_like
 from moekit.kernels.gpu_moe._routing import table_size

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moekit.kernels._checks import check_tensor
+from moekit.kernels.base.torch.checks import check_tensor
 from moekit.kernels.gpu_moe._checks import check_positive
 
 _SCORINGS = ("softmax", "topk_softmax", "sigmoid")

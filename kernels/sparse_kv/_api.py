@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from moekit.kernels._checks import check_shape
+from moekit.kernels.base.torch.checks import check_shape
 from moekit.kernels.sparse_kv import _cpu, _hopper
 from moekit.kernels.sparse_kv._selection import Selection, check_axes
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moekit.kernels._checks import check_shape
+from moekit.kernels.base.torch.checks import check_shape
 from moekit.kernels.sparse_kv._selection import check_axes, check_integer
 
 _SCORE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)

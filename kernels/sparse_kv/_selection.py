@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit.kernels._checks import check_device, check_shape, check_tensor
+from moekit.kernels.base.torch.checks import check_device, check_shape, check_tensor
 
 INT32_MAX = 2**31 - 1
 _CACHE_DTYPES = (torch.float16, torch.bfloat16)

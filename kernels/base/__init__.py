@@ -1,0 +1,1 @@
+"""What every op is built on: the CPU runtime, the CUDA runtime and the torch glue."""
