@@ -94,7 +94,7 @@ class ExpertParallelMoE(nn.Module):
         with _handshake.shared_refusal(link, None):
             self._dispatch_format = None if format is None else find_format(format)
             self._combine_format = self._dispatch_format if quantize_combine else None
-            self.local_experts = _adopt(local_experts, activation)
+            self.local_experts = _as_experts(local_experts, activation)
         held = 0 if self.local_experts is None else self.local_experts.num_experts
         self._name = f"ExpertParallelMoE({num_experts} experts, {format}, {quantize_combine=})"
         flags = _INFERENCE_ONLY * _is_cpu_experts(local_experts)
@@ -146,19 +146,19 @@ class ExpertParallelMoE(nn.Module):
         arrived, slots, arrived_weights = arrivals.x, slot_of[arrivals.ids], arrivals.weights
         if needs & _INPUTS_NEED_GRAD:
             arrived, arrived_weights = Dispatch.apply(route, arrivals, x, weights, anchor)
-        answers = self._answer(arrived, slots, arrived_weights.masked_fill(slots < 0, 0))
+        outputs = self._run_experts(arrived, slots, arrived_weights.masked_fill(slots < 0, 0))
         y: Tensor = (
-            Combine.apply(route, answers, arrived, anchor) if needs else route.combine(answers)
+            Combine.apply(route, outputs, arrived, anchor) if needs else route.combine(outputs)
         )
         return y
 
-    def _answer(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    def _run_experts(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
         if not self.local_range:
             return torch.empty_like(x)
-        answers: Tensor = self.local_experts(x, slots, weights)
-        if answers.shape != x.shape:
-            raise ValueError(f"local_experts returned {list(answers.shape)} for {list(x.shape)}")
-        return answers.to(x.dtype)
+        outputs: Tensor = self.local_experts(x, slots, weights)
+        if outputs.shape != x.shape:
+            raise ValueError(f"local_experts returned {list(outputs.shape)} for {list(x.shape)}")
+        return outputs.to(x.dtype)
 
     def _tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """By id: its rank, and its slot here or -1. The last entry serves the ids -1 and E."""
@@ -209,7 +209,7 @@ class ExpertParallelMoE(nn.Module):
                 raise ValueError(f"expert_ids must be from -1 to {self.num_experts}, got {bad}")
 
 
-def _adopt(experts: Any, activation: str | None) -> Any:
+def _as_experts(experts: Any, activation: str | None) -> Any:
     if isinstance(experts, tuple | list):
         return _Weights(experts, activation or "silu")
     if activation is not None and experts is not None:

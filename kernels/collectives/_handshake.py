@@ -1,7 +1,7 @@
 """Makes sure that all ranks make the same call, before any can receive more than it expects.
 
 Given a message that is too long, gloo aborts the process, and NCCL hangs or corrupts memory. So the
-first message of every call starts with a header, and always has a place to land.
+first message of every call starts with a header, and has a buffer that is long enough.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from moekit.kernels.collectives.wire_formats import new_packets, packet_bytes
 _VERSION = 1
 _HEADER = struct.Struct("<8s?qq231s")
 _MAX_LISTED = 4
-_NOTHING = torch.empty(0, device="cpu")
+_EMPTY = torch.empty(0, device="cpu")
 # `planning.overlap` has two chunks of one buffer under way, or three chunks of two.
 _LIVE_BUFFERS = {"gather": 2, "slices": 6}
 
@@ -34,11 +34,11 @@ class Header(NamedTuple):
     refused: bool
     number: int
     flags: int
-    words: bytes  # The start of the call, or of the reason for refusing it.
+    encoded: bytes  # The start of the call, or of the reason for refusing it.
 
     @property
     def text(self) -> str:
-        return self.words.rstrip(b"\0").decode(errors="ignore")
+        return self.encoded.rstrip(b"\0").decode(errors="ignore")
 
 
 def describe(tensor: Tensor, shape: Sequence[object] | None = None) -> str:
@@ -54,7 +54,7 @@ def agree(
     Also sends `numbers[r]` and `flags` to each rank r, and returns what each rank sent here.
     """
     outgoing = [_pack(call, False, number, flags) for number in numbers or [0] * link.size]
-    return _judge(_exchange(link, outgoing, beside))
+    return _check_agreement(_exchange(link, outgoing, beside))
 
 
 def agree_and_send(
@@ -71,30 +71,30 @@ def agree_and_send(
         link.uneven_all_to_all(rows, arrived, counts, arriving)()
         return headers, arrived
 
-    landing, outbox = _scratch(link)[:2]
-    incoming, outgoing = landing.numpy(), outbox.numpy()
+    inbox, outbox = _scratch(link)[:2]
+    incoming, outgoing = inbox.numpy(), outbox.numpy()
 
-    def rides_along(part: Tensor, peer: int) -> bool:
-        return peer != link.rank and _HEADER.size + part.numel() <= landing.shape[1]
+    def fits_after_header(part: Tensor, peer: int) -> bool:
+        return peer != link.rank and _HEADER.size + part.numel() <= inbox.shape[1]
 
     sends, messages = list(rows.split(counts)), []
     for peer, part in enumerate(sends):
         outgoing[peer].data[: _HEADER.size] = _pack(call, False, counts[peer], flags)
         end = _HEADER.size
-        if rides_along(part, peer):
+        if fits_after_header(part, peer):
             end += part.numel()
-            outgoing[peer, _HEADER.size : end], sends[peer] = part.numpy().ravel(), _NOTHING
+            outgoing[peer, _HEADER.size : end], sends[peer] = part.numpy().ravel(), _EMPTY
         messages.append(outbox[peer, :end])
-    link.exchange(messages, landing.unbind(), opening=True)()
-    headers = _judge(_unpack(link, landing, outgoing[link.rank, : _HEADER.size].tobytes()))
+    link.exchange(messages, inbox.unbind(), opening=True)()
+    headers = _check_agreement(_unpack(link, inbox, outgoing[link.rank, : _HEADER.size].tobytes()))
 
     arriving = [header.number for header in headers]
     arrived = rows.new_empty(sum(arriving), rows.shape[1])
     receives = list(arrived.split(arriving))
     for peer, part in enumerate(receives):
-        if rides_along(part, peer):
+        if fits_after_header(part, peer):
             part.numpy().ravel()[:] = incoming[peer, _HEADER.size : _HEADER.size + part.numel()]
-            receives[peer] = _NOTHING
+            receives[peer] = _EMPTY
     link.exchange(sends, receives, own=True)()
     return headers, arrived
 
@@ -122,7 +122,7 @@ class Channel:
         self._link, self._device, self._direct = link, x.device, link.is_direct(x)
         self._slots = itertools.cycle(range(_LIVE_BUFFERS[plan.algorithm]))
         self._unsent: bytes | None = None
-        self._verdict: Wait | None = None
+        self._pending_check: Wait | None = None
         if call is not None and self._direct and x.numel():
             self._unsent = _pack(call, False)
         elif call is not None:
@@ -137,13 +137,13 @@ class Channel:
 
     def all_to_all(self, outbox: Tensor, inbox: Tensor, *, own: bool) -> Wait:
         if self._unsent is None:
-            self._settle()
+            self._finish_handshake()
             return self._link.all_to_all(outbox, inbox, own=own)
         return self._open(self._with_header(outbox).unbind(), own)
 
     def all_gather(self, rows: Tensor) -> Wait:
         if self._unsent is None:
-            self._settle()
+            self._finish_handshake()
             return self._link.all_gather(rows)
         return self._open(self._with_header(rows[self.rank : self.rank + 1]).unbind() * self.size)
 
@@ -159,22 +159,22 @@ class Channel:
     def _open(self, messages: Sequence[Tensor], own: bool = False) -> Wait:
         link, header = self._link, self._unsent
         assert header is not None
-        landing = _scratch(link)[0]
-        wait = link.exchange(messages, landing.unbind(), opening=True)
+        inbox = _scratch(link)[0]
+        wait = link.exchange(messages, inbox.unbind(), opening=True)
         if own:
-            landing[link.rank, : len(messages[link.rank])] = messages[link.rank]
+            inbox[link.rank, : len(messages[link.rank])] = messages[link.rank]
 
-        def verdict() -> None:
+        def check() -> None:
             wait()
-            _judge(_unpack(link, landing, header))
+            _check_agreement(_unpack(link, inbox, header))
 
-        self._unsent, self._verdict = None, verdict
-        return self._settle
+        self._unsent, self._pending_check = None, check
+        return self._finish_handshake
 
-    def _settle(self) -> None:
-        verdict, self._verdict = self._verdict, None
-        if verdict:
-            verdict()
+    def _finish_handshake(self) -> None:
+        check, self._pending_check = self._pending_check, None
+        if check:
+            check()
 
 
 def _scratch(link: Link) -> Sequence[Tensor]:
@@ -192,9 +192,9 @@ def _buffers(owner: object, rows: int, capacity: int) -> Sequence[Tensor]:
 
 
 def _pack(text: str, refused: bool, number: int = 0, flags: int = 0) -> bytes:
-    words = text.encode()
-    digest = hashlib.blake2b(words, digest_size=8, salt=bytes([_VERSION])).digest()
-    return _HEADER.pack(digest, refused, number, flags, words)
+    encoded = text.encode()
+    digest = hashlib.blake2b(encoded, digest_size=8, salt=bytes([_VERSION])).digest()
+    return _HEADER.pack(digest, refused, number, flags, encoded)
 
 
 def _unpack(link: Link, rows: Tensor, own: bytes) -> list[Header]:
@@ -216,7 +216,7 @@ def _exchange(link: Link, outgoing: list[bytes], beside: object) -> list[Header]
     return _unpack(link, receive, outgoing[link.rank])
 
 
-def _judge(headers: list[Header]) -> list[Header]:
+def _check_agreement(headers: list[Header]) -> list[Header]:
     first_to_call: dict[bytes, int] = {}
     for rank, header in enumerate(headers):
         if header.refused:

@@ -1,4 +1,4 @@
-"""Sends tokens to the ranks that hold their experts, and sums the answers. Each is the other's
+"""Sends tokens to the ranks that hold their experts, and sums the outputs. Each is the other's
 adjoint, so the backward pass runs the same two exchanges.
 """
 
@@ -14,7 +14,7 @@ from moekit.kernels.collectives._link import Link, Wait
 from moekit.kernels.collectives.wire_formats import Format, new_packets
 
 
-class Arrivals(NamedTuple):
+class Received(NamedTuple):
     x: Tensor
     ids: Tensor
     weights: Tensor
@@ -22,7 +22,7 @@ class Arrivals(NamedTuple):
 
 
 class Route:
-    """One call's traffic. A row is one token's visit to one rank, and rows are ordered by rank.
+    """One call's traffic. A row is one token sent to one rank, and rows are ordered by rank.
 
     A token goes to a rank once, however many of its experts are there.
     """
@@ -32,56 +32,56 @@ class Route:
         link: Link,
         call: str,
         owners: Tensor,
-        outward_format: Format | None,
-        homeward_format: Format | None,
+        dispatch_format: Format | None,
+        combine_format: Format | None,
     ) -> None:
         """`owners` is [T, K]: the rank that holds each expert, or `link.size` for none."""
         self._link, self._call = link, call
-        self._outward_format, self._homeward_format = outward_format, homeward_format
-        visits = owners.new_zeros(link.size + 1, owners.shape[0], dtype=torch.bool)
-        self._visits = visits.scatter_(0, owners.T, True)[:-1]
-        self._sent: list[int] = self._visits.sum(1).tolist()
-        self._tokens = torch.nonzero_static(self._visits, size=sum(self._sent))[:, 1]
+        self._dispatch_format, self._combine_format = dispatch_format, combine_format
+        routed = owners.new_zeros(link.size + 1, owners.shape[0], dtype=torch.bool)
+        self._routed = routed.scatter_(0, owners.T, True)[:-1]
+        self._sent: list[int] = self._routed.sum(1).tolist()
+        self._tokens = torch.nonzero_static(self._routed, size=sum(self._sent))[:, 1]
         self._received: list[int] = []
 
-    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, flags: int) -> Arrivals:
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, flags: int) -> Received:
         """A row is the token, its int32 ids and its float32 weights, in one message."""
-        parts = [_bytes(part) for part in (_encode(x, self._outward_format), ids, weights)]
+        parts = [_bytes(part) for part in (_encode(x, self._dispatch_format), ids, weights)]
         widths = [part.shape[1] for part in parts]
-        # The GPU's dequantiser reads packets where they land, and wants them aligned.
+        # The GPU's dequantiser reads packets in the receive buffer, and wants them aligned.
         padding = parts[0].new_zeros(x.shape[0], -sum(widths) % 16)
         rows = torch.cat([*parts, padding], dim=1).index_select(0, self._tokens)
         headers, rows = _handshake.agree_and_send(self._link, self._call, rows, self._sent, flags)
         self._received = [header.number for header in headers]
         arrived, ids, weights, _ = rows.split([*widths, padding.shape[1]], dim=1)
-        if self._outward_format is None:
+        if self._dispatch_format is None:
             arrived = _from_bytes(arrived, x.dtype)
-        return Arrivals(
-            _decode(arrived, self._outward_format, like=x),
+        return Received(
+            _decode(arrived, self._dispatch_format, like=x),
             _from_bytes(ids, torch.int32),
             _from_bytes(weights, torch.float32),
             [header.flags for header in headers],
         )
 
-    def combine(self, answers: Tensor) -> Tensor:
-        return self._sum_at_home(answers, self._homeward_format)
+    def combine(self, outputs: Tensor) -> Tensor:
+        return self._return_and_sum(outputs, self._combine_format)
 
     def dispatch_backward(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        return self.combine(x), self._sum_at_home(weights, None)
+        return self.combine(x), self._return_and_sum(weights, None)
 
     def combine_backward(self, y: Tensor) -> Tensor:
         _handshake.agree(self._link, f"backward of {self._call}", y)
-        rows = _encode(y, self._outward_format).index_select(0, self._tokens)
+        rows = _encode(y, self._dispatch_format).index_select(0, self._tokens)
         rows, wait = self._start(rows, self._sent, self._received)
         wait()
-        return _decode(rows, self._outward_format, like=y)
+        return _decode(rows, self._dispatch_format, like=y)
 
-    def _sum_at_home(self, answers: Tensor, format: Format | None) -> Tensor:
+    def _return_and_sum(self, outputs: Tensor, format: Format | None) -> Tensor:
         """Adds each token's rows in rank order, with no atomics."""
-        rows, wait = self._start(_encode(answers, format), self._received, self._sent)
+        rows, wait = self._start(_encode(outputs, format), self._received, self._sent)
         order, offsets = self._rows_by_token
         wait()
-        rows = _decode(rows, format, like=answers)
+        rows = _decode(rows, format, like=outputs)
         if not order.numel():
             return rows.new_zeros(offsets.numel(), rows.shape[1])
         with torch.autocast(rows.device.type, enabled=False):
@@ -89,7 +89,7 @@ class Route:
 
     @functools.cached_property
     def _rows_by_token(self) -> tuple[Tensor, Tensor]:
-        counts = self._visits.sum(0)
+        counts = self._routed.sum(0)
         return self._tokens.argsort(stable=True), counts.cumsum(0) - counts
 
     def _start(self, rows: Tensor, leaving: list[int], arriving: list[int]) -> tuple[Tensor, Wait]:
@@ -130,10 +130,10 @@ class Dispatch(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, route: Route, arrivals: Arrivals, x: Tensor, weights: Tensor, anchor: Tensor
+        ctx: Any, route: Route, received: Received, x: Tensor, weights: Tensor, anchor: Tensor
     ) -> tuple[Tensor, Tensor]:
         ctx.route = route
-        return arrivals.x.detach(), arrivals.weights.detach()
+        return received.x.detach(), received.weights.detach()
 
     @staticmethod
     @once_differentiable
@@ -145,9 +145,9 @@ class Combine(torch.autograd.Function):
     """`arrived` and `anchor` tie the graph together on a rank whose experts did not use them."""
 
     @staticmethod
-    def forward(ctx: Any, route: Route, answers: Tensor, arrived: Tensor, anchor: Tensor) -> Tensor:
+    def forward(ctx: Any, route: Route, outputs: Tensor, arrived: Tensor, anchor: Tensor) -> Tensor:
         ctx.route = route
-        return route.combine(answers)
+        return route.combine(outputs)
 
     @staticmethod
     @once_differentiable

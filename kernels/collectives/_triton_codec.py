@@ -1,4 +1,4 @@
-"""The GPU twin of codec_kernel.h. Both give the same bits, NaN's payload aside."""
+"""The GPU counterpart of codec_kernel.h. Both give the same bits, NaN's payload aside."""
 
 import contextlib
 import functools

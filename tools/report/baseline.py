@@ -105,7 +105,7 @@ def _noise(result: Result, repeats: Sequence[Result]) -> float:
     """Relative. Runs differ by more than the rounds of one run do, so repeats count too."""
     within = result.noise if result.noise is not None else result.spread or 0.0
     logs = [math.log(repeat.seconds) for repeat in repeats if repeat.seconds]
-    # Two runs cannot tell noise from a change, and a slow one would excuse itself.
+    # Two runs cannot tell noise from a change, and a slow one would widen its own margin.
     if len(logs) < 3:
         return within
     middle = statistics.median(logs)

@@ -41,7 +41,7 @@ def results_table(results: Sequence[Result]) -> Table:
     names, keys = labels(results), varying(result.case for result in results)
     cases = group(results, lambda result: describe(result.case))
 
-    def lead(result: Result) -> float | None:
+    def speed_up(result: Result) -> float | None:
         """Only over peers of the same run: a machine's speed drifts between runs."""
         peers = [
             peer.kernel_seconds
@@ -60,7 +60,7 @@ def results_table(results: Sequence[Result]) -> Table:
         "of limit": (lambda r: r.share_of_limit, display.percent),
         "error": (lambda r: r.error, _plain),
         **{title: (_extra(key), _plain) for key, title in _EXTRA_COLUMNS.items()},
-        "vs best peer": (lead, "{:.2f}x".format),
+        "vs best peer": (speed_up, "{:.2f}x".format),
     }
     columns = {
         title: column
