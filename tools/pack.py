@@ -13,11 +13,12 @@ from pathlib import Path
 from absl import flags
 
 from moekit import _cli
+from moekit.kernels.formats import FLOAT_PACKED_FORMATS
 
 _FORMAT = flags.DEFINE_enum(
     "format",
     "int8",
-    ["bf16", "int8", "int4"],
+    FLOAT_PACKED_FORMATS,
     "What the experts become. Four-bit groups keep their stored values unless this is bf16.",
 )
 _GGUF_FILE = flags.DEFINE_string("gguf_file", None, "A GGUF file to take the weights from.")

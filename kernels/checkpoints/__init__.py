@@ -11,8 +11,7 @@ from moekit.kernels.checkpoints._layers import (
     StreamedLayer,
     unstack,
 )
-from moekit.kernels.checkpoints._packed import PackedFolder
-from moekit.kernels.checkpoints._packed_writer import check_destination, write_packed
+from moekit.kernels.checkpoints._packed import PackedFolder, check_destination, write_packed
 from moekit.kernels.checkpoints._stored import CheckpointError, tensor_error
 from moekit.kernels.checkpoints._weights import Weight
 

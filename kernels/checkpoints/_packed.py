@@ -6,21 +6,29 @@ experts-NNNNN.safetensors    one `CpuExperts.save` file for each expert layer, i
 config.json, tokenizer ...   as in the checkpoint
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
+import safetensors.torch
+import torch
 
-from moekit.kernels.checkpoints._files import MANIFEST, Files
+from moekit.kernels.checkpoints._files import MANIFEST, SMALL_FILES, Files
 from moekit.kernels.checkpoints._layers import Geometry, Layer, Triple
 from moekit.kernels.checkpoints._stored import CheckpointError, read_header, read_json
 from moekit.kernels.checkpoints._weights import Weight
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
 
-FORMAT = "moekit-model"
-VERSION = 1
+_FORMAT = "moekit-model"
+_VERSION = 1
 _COPIED_SHARE = 0.8
+_DENSE_SHARD_BYTES = 1 << 30
 
 
 @dataclasses.dataclass
@@ -60,44 +68,120 @@ class PackedFolder:
     """Reads the manifest and every header, for a model with `layers` expert layers."""
 
     def __init__(self, files: Files, layers: int) -> None:
-        self.path = files.folder / MANIFEST
-        dense, self._experts = _listed_files(files, layers)
-        tensors = (tensor for path in dense for tensor in read_header(path).values())
+        self.path = path = files.folder / MANIFEST
+        manifest = read_json(path)
+        if manifest.get("format") != _FORMAT:
+            raise CheckpointError(f"{path} is not the manifest of a packed model")
+        if manifest.get("version") != _VERSION:
+            raise CheckpointError(
+                f"{path} has format version {manifest.get('version')}, and this moekit reads "
+                f"version {_VERSION}: upgrade moekit"
+            )
+        dense, experts = (_file_names(path, manifest.get(key)) for key in ("dense", "experts"))
+        if len(experts) != layers:
+            raise CheckpointError(
+                f"{path} lists {len(experts)} expert layers; config.json has {layers}"
+            )
+        files.fetch(dense + experts)
+        for file in (files.folder / name for name in dense + experts):
+            if not file.is_file():
+                raise CheckpointError(f"{file} is listed in {MANIFEST} but is missing")
+        self._experts = [files.folder / name for name in experts]
+        for file in self._experts:
+            read_header(file)  # Damage shows now, not after the earlier layers load.
+        tensors = (t for name in dense for t in read_header(files.folder / name).values())
         self.dense = {tensor.name: Weight(tensor) for tensor in tensors}
         # Each layer alone might fit as a copy, and leave no memory for paging in the last ones.
-        size = sum(path.stat().st_size for path in self._experts)
+        size = sum(file.stat().st_size for file in self._experts)
         self._mmap = size > _COPIED_SHARE * psutil.virtual_memory().available or None
 
     def layer(self, index: int, geometry: Geometry, biases: Sequence[Weight]) -> Layer:
         return _PackedLayer(geometry, biases, self._experts[index], self._mmap)
 
 
-def _listed_files(files: Files, layers: int) -> tuple[list[Path], list[Path]]:
-    """The files of dense weights, and each expert layer's file."""
-    path = files.folder / MANIFEST
-    manifest = read_json(path)
-    if manifest.get("format") != FORMAT:
-        raise CheckpointError(f"{path} is not the manifest of a packed model")
-    if manifest.get("version") != VERSION:
-        raise CheckpointError(
-            f"{path} has format version {manifest.get('version')}, and this moekit reads version "
-            f"{VERSION}: upgrade moekit"
-        )
-    dense, experts = (_file_names(path, manifest.get(key)) for key in ("dense", "experts"))
-    if len(experts) != layers:
-        raise CheckpointError(
-            f"{path} lists {len(experts)} expert layers; config.json has {layers}"
-        )
-    files.fetch(dense + experts)
-    for name in dense + experts:
-        if not (files.folder / name).is_file():
-            raise CheckpointError(f"{files.folder / name} is listed in {MANIFEST} but is missing")
-    for name in experts:
-        read_header(files.folder / name)  # Damage shows now, not after the earlier layers load.
-    return [files.folder / name for name in dense], [files.folder / name for name in experts]
-
-
 def _file_names(manifest: Path, names: object) -> list[str]:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise CheckpointError(f"{manifest} is damaged: dense and experts must list file names")
     return names
+
+
+def check_destination(destination: Path) -> None:
+    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
+        raise FileExistsError(f"{destination} already exists and is not an empty folder")
+    if os.path.ismount(destination.resolve()):  # The final rename would fail, after all the work.
+        raise OSError(f"{destination} is a mount point: name a new folder inside it")
+
+
+def write_packed(
+    destination: Path,
+    source: Files,
+    layers: Iterable[CpuExperts],
+    dense: Iterable[tuple[str, torch.Tensor]],
+) -> list[str]:
+    """Returns each layer's format. `destination` appears whole or not at all."""
+    formats: list[str] = []
+    experts: list[str] = []
+    with _appearing_whole(destination) as folder:
+        _copy_small_files(source, folder)
+        for layer in layers:
+            formats.append(layer.format)
+            experts.append(f"experts-{len(experts):05}.safetensors")
+            layer.save(folder / experts[-1])
+            del layer  # Or it would outlive the packing of the next.
+        shards = [_write_shard(shard, folder, index) for index, shard in enumerate(_shards(dense))]
+        manifest = {"format": _FORMAT, "version": _VERSION, "dense": shards, "experts": experts}
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    return formats
+
+
+def _copy_small_files(source: Files, folder: Path) -> None:
+    for path in {path for pattern in SMALL_FILES for path in source.folder.glob(pattern)}:
+        if path.is_file() and not path.name.endswith(".index.json"):
+            shutil.copyfile(path, folder / path.name)
+    (folder / "config.json").write_text(json.dumps(source.read_config()[0], indent=2) + "\n")
+
+
+def _write_shard(shard: dict[str, torch.Tensor], folder: Path, index: int) -> str:
+    path = folder / f"dense-{index:05}.safetensors"
+    try:
+        safetensors.torch.save_file(shard, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask.
+    return path.name
+
+
+def _shards(dense: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
+    shard: dict[str, torch.Tensor] = {}
+    for name, tensor in dense:
+        shard[name] = tensor
+        if sum(held.nbytes for held in shard.values()) >= _DENSE_SHARD_BYTES:
+            yield shard
+            shard.clear()
+    if shard:
+        yield shard
+
+
+@contextlib.contextmanager
+def _appearing_whole(destination: Path) -> Iterator[Path]:
+    check_destination(destination)
+    destination = destination.resolve()
+    folder = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+        for path in (*folder.iterdir(), folder):
+            _flush(path)
+        os.rename(folder, destination)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    _flush(destination.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

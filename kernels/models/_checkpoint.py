@@ -11,12 +11,12 @@ import transformers
 
 from moekit.kernels import checkpoints
 from moekit.kernels.checkpoints import CheckpointError, Files, Geometry, Layer, Weight
+from moekit.kernels.formats import FLOAT_PACKED_FORMATS
 from moekit.kernels.models._gating import UnsupportedModelError, find_gating, is_experts
 from moekit.kernels.models._matching import MATRICES, Matching
 
 PathLike = str | os.PathLike[str]
 
-FORMATS = ("bf16", "int8", "int4")
 # Models that ship a copy of another's code under a type of their own.
 _MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
 
@@ -42,8 +42,8 @@ class Checkpoint:
 
 
 def check_format(format: str | None) -> None:
-    if format is not None and format not in FORMATS:
-        raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
+    if format is not None and format not in FLOAT_PACKED_FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FLOAT_PACKED_FORMATS)}; got {format!r}")
 
 
 def open_checkpoint(

@@ -11,7 +11,7 @@ import transformers
 
 from moekit.golden.compare import EXACT, assert_close
 from moekit.kernels import CpuExperts, load_model
-from moekit.kernels.checkpoints import _packed_writer
+from moekit.kernels.checkpoints import _packed
 from moekit.kernels.models import pack_model
 from tests import support
 from tests.checkpoints import formats
@@ -52,7 +52,7 @@ def test_quantised_sources(tmp_path):
 
 
 def test_dense_weights_are_sharded(tmp_path, monkeypatch):
-    monkeypatch.setattr(_packed_writer, "_DENSE_SHARD_BYTES", 50_000)
+    monkeypatch.setattr(_packed, "_DENSE_SHARD_BYTES", 50_000)
     assert_same(pack(tiny.published("olmoe"), tmp_path), tiny.published("olmoe"))
     assert len(list(tmp_path.glob("dense-*"))) > 3
 
