@@ -40,9 +40,10 @@ def find_package_data() -> dict[str, list[str]]:
     return packages
 
 
+NATIVE = native_build.find_packages("NATIVE")
 EXTENSIONS = {
     package: Extension(import_name(package / spec["module"]), sources=[])
-    for package, spec in native_build.find_packages("NATIVE").items()
+    for package, spec in NATIVE.items()
     if "module" in spec
 }
 
@@ -73,13 +74,13 @@ class BuildExt(build_ext):
 
     def _build(self) -> None:
         cuda = native_build.find_packages("CUDA")
-        names = sorted({package.name for package in (*EXTENSIONS, *cuda)})
+        names = sorted({package.name for package in (*NATIVE, *cuda)})
         if self.only and self.only not in names:
             raise OptionError(f"--only={self.only}: choose from {', '.join(names)}")
         root = Path() if self.inplace else Path(self.build_lib, "moekit")
         build = native_build.Build(Path(self.build_temp))
         for package, extension in EXTENSIONS.items():
-            if self.only in (None, package.name):
+            if self.only in (None, *(part.name for part in NATIVE)):
                 filename = Path(self.get_ext_filename(extension.name)).name
                 build.add_extension(package, root / package / filename)
         for package, spec in cuda.items():

@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from moekit.kernels.base.cpu import CpuPool
     from moekit.kernels.collectives import (
         ExpertParallelMoE,
         compressed_all_reduce,
         compression_hook,
         quant_all_reduce,
     )
-    from moekit.kernels.cpu_moe import CpuExperts, CpuPool
+    from moekit.kernels.cpu_moe import CpuExperts
     from moekit.kernels.gpu_moe import MoE, Router, dispatch, moe_experts
     from moekit.kernels.models import load_model
     from moekit.kernels.sparse_kv import choose_blocks, select_kv, selected_attention
@@ -39,7 +40,8 @@ _PACKAGES = {
         "compression_hook",
         "quant_all_reduce",
     ),
-    "cpu_moe": ("CpuExperts", "CpuPool"),
+    "base.cpu": ("CpuPool",),
+    "cpu_moe": ("CpuExperts",),
     "gpu_moe": ("MoE", "Router", "dispatch", "moe_experts"),
     "models": ("load_model",),
     "sparse_kv": ("choose_blocks", "select_kv", "selected_attention"),

@@ -41,7 +41,7 @@ def read_literals(path: Path) -> dict[str, Any]:
 
 def find_packages(kind: str) -> dict[Path, Spec]:
     """Each package that defines `kind` ("NATIVE" or "CUDA"), with its definition."""
-    found = {path.parent: read_literals(path) for path in Path().glob("kernels/*/sources.bzl")}
+    found = {path.parent: read_literals(path) for path in Path().glob("kernels/**/sources.bzl")}
     return {package: values[kind] for package, values in sorted(found.items()) if kind in values}
 
 
@@ -124,11 +124,11 @@ class Build:
     def add_extension(self, package: Path, destination: Path) -> None:
         import pybind11
 
-        spec = self._native[package]
         includes = [f"-isystem{sysconfig.get_path('include')}", f"-isystem{pybind11.get_include()}"]
-        objects = [self._compile_cxx(package, source, includes) for source in spec["binding"]]
-        libraries = self._with_dependencies(package)
+        libraries, objects = self._with_dependencies(package), []
         for library in libraries:
+            sources = self._native[library].get("binding", [])
+            objects += [self._compile_cxx(library, source, includes) for source in sources]
             sources = self._native[library].get("srcs", [])
             objects += [self._compile_cxx(library, source, []) for source in sources]
         # ISA files come last: of two copies of an inline function the linker keeps the first.
@@ -166,10 +166,9 @@ class Build:
         packages = [package]
         for label in self._native[package].get("deps", []):
             folder, _, target = label.removeprefix("//").partition(":")
-            if Path(folder) not in self._native or target not in ("core", "headers"):
-                raise BuildError(f"{package}: {label} is not a native package's :core or :headers")
-            if target == "core":
-                packages += self._with_dependencies(Path(folder))
+            if Path(folder) not in self._native or target != "core":
+                raise BuildError(f"{package}: {label} is not a native package's :core")
+            packages += self._with_dependencies(Path(folder))
         return list(dict.fromkeys(packages))
 
     def _compile_cxx(self, package: Path, source: str, options: Sequence[str]) -> Path:

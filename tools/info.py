@@ -34,8 +34,7 @@ def _paths(forced: str | None) -> Iterator[str]:
 
 def _gpus() -> str:
     names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    libraries = Path(moekit.__file__).parent.glob("kernels/*/*.so")
-    built = any(not library.name.startswith("_native") for library in libraries)
+    built = any(Path(moekit.__file__).parent.glob("kernels/*/lib*.so"))
     return f"{', '.join(names) or 'none'}; the CUDA library is {'' if built else 'not '}built"
 
 

@@ -2,7 +2,7 @@
 
 load(":flags.bzl", "COPTS", "LINKOPTS")
 
-_KEYS = ["module", "binding", "srcs", "hdrs", "copts", "isa_srcs", "deps", "linkopts"]
+_KEYS = ["module", "binding", "srcs", "copts", "isa_srcs", "deps", "linkopts"]
 
 _CHECKED = ["-O1", "-g1", "-UNDEBUG", "-U_FORTIFY_SOURCE", "-fno-omit-frame-pointer"]
 _ASAN = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -45,7 +45,7 @@ def _isa_libraries(spec, prefix, last_copts):
 
 # buildifier: disable=unnamed-macro
 def moekit_native(spec):
-    """Defines `:headers`, `:core` (the C++ without Python) and `:extension` (`<module>.so`).
+    """Defines `:headers`, `:core` (the C++ without Python), `:binding` and `:extension` (`<module>.so`).
 
     `:unoptimized_isa` holds the ISA files' archives, for the test of their symbols.
 
@@ -57,9 +57,10 @@ def moekit_native(spec):
             fail("NATIVE has an unknown key %r; the keys are %s" % (key, ", ".join(_KEYS)))
     copts = spec.get("copts", [])
     deps = spec.get("deps", [])
+    hdrs = native.glob(["**/*.def", "**/*.h"], allow_empty = True)
     native.cc_library(
         name = "headers",
-        hdrs = spec.get("hdrs", []),
+        hdrs = hdrs,
         deps = [dep.rpartition(":")[0] + ":headers" for dep in deps],
     )
 
@@ -73,18 +74,23 @@ def moekit_native(spec):
     moekit_cc_library(
         name = "core",
         srcs = spec.get("srcs", []),
-        hdrs = spec.get("hdrs", []),
+        hdrs = hdrs,
         copts = copts,
         linkopts = LINKOPTS + spec.get("linkopts", []),
         deps = deps + _isa_libraries(spec, "", []),
         alwayslink = True,
     )
+    moekit_cc_library(
+        name = "binding",
+        srcs = spec.get("binding", []),
+        deps = [":core", "@moekit_python//:pybind11"],
+        alwayslink = True,
+    )
     if "module" in spec:
         native.cc_binary(
             name = spec["module"] + ".so",
-            srcs = spec["binding"],
             linkshared = True,
-            deps = [":core", "@moekit_python//:pybind11"],
+            deps = [":binding"] + [dep.rpartition(":")[0] + ":binding" for dep in deps],
             **cc_options(copts)
         )
         native.alias(name = "extension", actual = spec["module"] + ".so")

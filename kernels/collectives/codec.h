@@ -8,10 +8,13 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
-#include <vector>
 
-#include "kernels/cpu_moe/parallel.h"
+#include "kernels/formats/dtype.h"
+
+namespace moekit {
+class Pool;
+struct InstructionSet;
+}  // namespace moekit
 
 namespace moekit::collectives {
 
@@ -21,7 +24,6 @@ constexpr int kScaleBytes = 4;
 
 // wire_formats.py has the same numbers.
 enum class Code { kInt8, kE4m3, kE5m2 };
-enum class Dense { kFloat32, kFloat16, kBfloat16 };
 enum class Op { kSum, kMax, kMin };
 
 // For each of `rows` rows, either quantises the sum of `x`, `residual` (optional) and `sources`
@@ -41,26 +43,22 @@ struct Job {
   Op op;
   float factor;  // Multiplies what goes to `out`.
   void* out;
-  Dense dense;  // The type of `x` or `out`.
+  Dtype dense;  // The type of `x` or `out`.
   uint8_t* target;
 };
 
-// Does blocks [first, last) of the job, counted through all rows.
-using Kernel = void (*)(const Job& job, int64_t first, int64_t last);
-
+// Each does blocks [first, last) of the job, counted through all rows.
 void run_portable(const Job& job, int64_t first, int64_t last);
 void run_avx2(const Job& job, int64_t first, int64_t last);
 void run_avx512(const Job& job, int64_t first, int64_t last);
 
-struct Isa {
-  std::string name;
-  Kernel kernel;
+struct Kernel {
+  const char* name;
+  void (*run)(const Job& job, int64_t first, int64_t last);
 };
-
-// Those that this CPU can run, best first.
-const std::vector<Isa>& isas();
+Kernel kernel_for(const InstructionSet& isa);
 
 // Uses up to `threads` of the pool's threads. The pool may be null.
-void run(const Job& job, Kernel kernel, ThreadPool* pool, int threads);
+void run(const Job& job, const InstructionSet& isa, Pool* pool, int threads);
 
 }  // namespace moekit::collectives

@@ -4,26 +4,18 @@ Packets are uint8 `[rows, packet_bytes(width)]`. All else is contiguous. Row r s
 values `r * width` up to `(r + 1) * width`; the dense tensor may end early, and the rest are zeros.
 """
 
-import functools
-import os
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-import moekit.kernels.collectives._native as _native
-from moekit.kernels.collectives.wire_formats import CODES, DENSE_TYPES, OPS, Format, check_choice
+from moekit.kernels._native import collectives as _native
+from moekit.kernels.base.cpu import default_pool, find_isa
+from moekit.kernels.collectives.wire_formats import CODES, OPS, Format
+from moekit.kernels.formats import DTYPE_CODES
 
 # Fewer values than this are done before a sleeping thread has woken.
 _VALUES_PER_THREAD = 1 << 17
-_KERNEL_OF_ISA = {
-    "scalar": "portable",
-    "neon": "portable",
-    "avx2": "avx2",
-    "avx_vnni": "avx2",
-    "avx512_vnni": "avx512",
-    "amx": "avx512",
-}
 
 
 class Job(NamedTuple):
@@ -105,22 +97,7 @@ def new_result(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def cpu_kernel() -> str:
     """Names the CPU kernel in use: the best, or the one that MOEKIT_ISA asks for."""
-    return _kernels()[_kernel_index(os.environ.get("MOEKIT_ISA"))]
-
-
-@functools.cache
-def _kernels() -> list[str]:
-    return list(_native.isas())
-
-
-@functools.cache
-def _kernel_index(isa: str | None) -> int:
-    if not isa:
-        return 0
-    check_choice("MOEKIT_ISA", isa, _KERNEL_OF_ISA)
-    if _KERNEL_OF_ISA[isa] not in _kernels():
-        raise ValueError(f"MOEKIT_ISA={isa}, but this CPU cannot run {_KERNEL_OF_ISA[isa]} code")
-    return _kernels().index(_KERNEL_OF_ISA[isa])
+    return str(_native.kernel_name(find_isa()))
 
 
 def _run(job: Job) -> None:
@@ -142,14 +119,9 @@ def _run_on_cpu(job: Job) -> None:
     # torch's setting, because torchrun lowers it when ranks share a machine.
     values = job.rows * job.width * max(job.sources, 1)
     threads = min(torch.get_num_threads(), values // _VALUES_PER_THREAD)
-    pool = None
-    if threads > 1:
-        from moekit.kernels.cpu_moe import default_pool
-
-        pool = default_pool()
     _native.transcode(
-        _kernel_index(os.environ.get("MOEKIT_ISA")),
-        0 if pool is None else pool.address,
+        find_isa(),
+        default_pool().native if threads > 1 else None,
         threads,
         CODES.index(job.format.code),
         job.format.mx,
@@ -165,6 +137,6 @@ def _run_on_cpu(job: Job) -> None:
         OPS.index(job.op),
         job.factor,
         job.dense.data_ptr() if writes_dense else 0,
-        DENSE_TYPES.index(job.dense.dtype),
+        DTYPE_CODES[job.dense.dtype],
         _address(job.target),
     )

@@ -1,28 +1,20 @@
-// The kernel, written once on GCC vectors. Each ISA's file supplies `V`: Lanes<N>, with the
-// widening loads, narrowing stores and horizontal maximum that compilers do badly.
+// The kernel, written once on vectors. Each ISA's file supplies `V`, with the loads and stores of
+// codes that compilers do badly. Unrolled loops keep a block in registers.
 #pragma once
 
 #include <cfloat>
 
+#include "kernels/base/cpu/simd/minifloat.h"
 #include "kernels/collectives/codec.h"
-#include "kernels/collectives/minifloat.h"
-
-// Unrolled loops keep a block in registers.
-#define MOEKIT_UNROLL _Pragma("GCC unroll 32")
 
 namespace moekit::collectives {
 namespace {
 
-template <typename T>
-MOEKIT_INLINE T load(const void* from) {
-  T value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
-}
+constexpr int32_t kNan = 0x7fc00000;
 
-template <typename T>
-MOEKIT_INLINE void store(void* to, T value) {
-  __builtin_memcpy(to, &value, sizeof value);
+// Rounds to even. A NaN must be kNan, whose rounding cannot carry.
+MOEKIT_INLINE I32 to_bfloat16(F32 value) {
+  return I32((U32(value) + 0x7fff + ((U32(value) >> 16) & 1)) >> 16);
 }
 
 // A block has so many instructions that the CPU cannot look far enough ahead by itself.
@@ -53,7 +45,7 @@ class Codec {
   static void run(const Job& shared_job, int64_t first, int64_t last) {
     const Job job = shared_job;  // A copy cannot alias the bytes that are stored.
     const int64_t per_row = (job.width + kBlock - 1) / kBlock;
-    const int64_t item = job.dense == Dense::kFloat32 ? 4 : 2;
+    const int64_t item = size_of(job.dense);
     for (int64_t row = first / per_row; row * per_row < last; ++row) {
       if (job.sources == 0 && row == job.skip) continue;
       const int64_t left = job.count - row * job.width;
@@ -80,19 +72,14 @@ class Codec {
   }
 
  private:
-  using Floats = typename V::Floats;
-  using Ints = typename V::Ints;
-  using Fp8 = Minifloat<V, kCode == Code::kE4m3 ? 4 : 5, kCode == Code::kE4m3 ? 3 : 2>;
+  using Fp8 = Minifloat<kCode == Code::kE4m3 ? 4 : 5, kCode == Code::kE4m3 ? 3 : 2>;
 
-  static constexpr int kLanes = V::kLanes;
   static constexpr int kVectors = kBlock / kLanes;
   static constexpr int kVectorsPerGroup = (kMx ? kMxGroup : kBlock) / kLanes;
   static constexpr float kLargest = kCode == Code::kInt8 ? 127 : kCode == Code::kE4m3 ? 448 : 57344;
   static constexpr int kLargestExponent = kCode == Code::kE4m3 ? 8 : 15;
-  // Adding it leaves the nearest integer, ties to even, in the low bits.
-  static constexpr float kRounder = 0x1.8p23f;
 
-  using Block = Floats[kVectors];
+  using Block = F32[kVectors];
 
   // One block's dense values, and where its codes and scales lie from the first packet's start.
   struct Place {
@@ -109,23 +96,23 @@ class Codec {
     if (job.target) {
       read_dense(job.dense, place.x, values);
     } else {
-      read_packet(job, place, source++, values, [](Floats, Floats next) { return next; });
+      read_packet(job, place, source++, values, [](F32, F32 next) { return next; });
     }
     if (job.residual) {
       MOEKIT_UNROLL
-      for (int i = 0; i < kVectors; ++i) values[i] += load<Floats>(place.residual + i * kLanes);
+      for (int i = 0; i < kVectors; ++i) values[i] += load<F32>(place.residual + i * kLanes);
     }
     for (; source < job.sources; ++source) {
       if (source == job.skip) continue;
       // In max and min, NaN wins, and of two zeros the earlier does.
       if (job.op == Op::kSum) {
-        read_packet(job, place, source, values, [](Floats a, Floats b) { return a + b; });
+        read_packet(job, place, source, values, [](F32 a, F32 b) { return a + b; });
       } else if (job.op == Op::kMax) {
         read_packet(job, place, source, values,
-                    [](Floats a, Floats b) { return ((b > a) | (b != b)) ? b : a; });
+                    [](F32 a, F32 b) { return ((b > a) | (b != b)) ? b : a; });
       } else {
         read_packet(job, place, source, values,
-                    [](Floats a, Floats b) { return ((b < a) | (b != b)) ? b : a; });
+                    [](F32 a, F32 b) { return ((b < a) | (b != b)) ? b : a; });
       }
     }
     if (job.target) {
@@ -147,38 +134,37 @@ class Codec {
     if (place.out) __builtin_memcpy(place.out, dense, present * item);
   }
 
-  static MOEKIT_INLINE void read_dense(Dense type, const uint8_t* from, Block& values) {
-    type == Dense::kFloat32 ? prefetch<4 * kBlock>(from) : prefetch<2 * kBlock>(from);
-    if (type == Dense::kBfloat16) {
+  static MOEKIT_INLINE void read_dense(Dtype type, const uint8_t* from, Block& values) {
+    type == Dtype::kFloat32 ? prefetch<4 * kBlock>(from) : prefetch<2 * kBlock>(from);
+    if (type == Dtype::kBfloat16) {
       MOEKIT_UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        values[i] = Floats(typename V::Unsigned(V::load_uint16(from + 2 * i * kLanes)) << 16);
+        values[i] = F32(load_widened(from + 2 * i * kLanes) << 16);
       }
-    } else if (type == Dense::kFloat16) {
+    } else if (type == Dtype::kFloat16) {
       MOEKIT_UNROLL
-      for (int i = 0; i < kVectors; ++i) values[i] = V::load_float16(from + 2 * i * kLanes);
+      for (int i = 0; i < kVectors; ++i) values[i] = load_float16(from + 2 * i * kLanes);
     } else {
       MOEKIT_UNROLL
-      for (int i = 0; i < kVectors; ++i) values[i] = load<Floats>(from + 4 * i * kLanes);
+      for (int i = 0; i < kVectors; ++i) values[i] = load<F32>(from + 4 * i * kLanes);
     }
   }
 
-  static MOEKIT_INLINE void write_dense(Dense type, float factor, Block& values, uint8_t* to) {
-    type == Dense::kFloat32 ? prefetch<4 * kBlock>(to) : prefetch<2 * kBlock>(to);
+  static MOEKIT_INLINE void write_dense(Dtype type, float factor, Block& values, uint8_t* to) {
+    type == Dtype::kFloat32 ? prefetch<4 * kBlock>(to) : prefetch<2 * kBlock>(to);
     MOEKIT_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       // One NaN for all, so that ranks on different CPUs end with the same bits.
-      values[i] = values[i] == values[i] ? values[i] * factor : bits_as<float>(kNan);
+      values[i] = values[i] == values[i] ? values[i] * factor : bit_cast<float>(kNan);
     }
-    if (type == Dense::kBfloat16) {
+    if (type == Dtype::kBfloat16) {
       MOEKIT_UNROLL
       for (int i = 0; i < kVectors; i += 2) {
-        V::store_uint16(to + 2 * i * kLanes, to_bfloat16<V>(values[i]),
-                        to_bfloat16<V>(values[i + 1]));
+        V::store_uint16(to + 2 * i * kLanes, to_bfloat16(values[i]), to_bfloat16(values[i + 1]));
       }
-    } else if (type == Dense::kFloat16) {
+    } else if (type == Dtype::kFloat16) {
       MOEKIT_UNROLL
-      for (int i = 0; i < kVectors; ++i) V::store_float16(to + 2 * i * kLanes, values[i]);
+      for (int i = 0; i < kVectors; ++i) store_float16(to + 2 * i * kLanes, values[i]);
     } else {
       MOEKIT_UNROLL
       for (int i = 0; i < kVectors; ++i) store(to + 4 * i * kLanes, values[i]);
@@ -198,31 +184,31 @@ class Codec {
     }
   }
 
-  static MOEKIT_INLINE Floats read_codes(const uint8_t* from) {
-    if constexpr (kCode == Code::kInt8) return __builtin_convertvector(V::load_int8(from), Floats);
+  static MOEKIT_INLINE F32 read_codes(const uint8_t* from) {
+    if constexpr (kCode == Code::kInt8) return __builtin_convertvector(V::load_int8(from), F32);
     if constexpr (kCode == Code::kE4m3) return V::load_e4m3(from);
     if constexpr (kCode == Code::kE5m2) return V::load_e5m2(from);
   }
 
-  static MOEKIT_INLINE Ints encode(Floats value) {
-    if constexpr (kCode == Code::kInt8) return Ints(value + kRounder) & 0xff;
+  static MOEKIT_INLINE I32 encode(F32 value) {
+    if constexpr (kCode == Code::kInt8) return I32(value + kRounder) & 0xff;
     return Fp8::template encode<Fp8::kFirstSpecial - 1>(value);
   }
 
   // Stores the scale of a group and returns it. A group that is not finite is cleared, and its
   // stored scale is NaN.
-  static MOEKIT_INLINE float write_scale(Floats* group, uint8_t* to) {
+  static MOEKIT_INLINE float write_scale(F32* group, uint8_t* to) {
     // As integers, magnitudes keep their order, and NaN is the largest.
-    Ints largest = Ints(group[0]) & kMagnitude;
+    I32 largest = I32(group[0]) & INT32_MAX;
     MOEKIT_UNROLL
     for (int i = 1; i < kVectorsPerGroup; ++i) {
-      const Ints magnitude = Ints(group[i]) & kMagnitude;
+      const I32 magnitude = I32(group[i]) & INT32_MAX;
       largest = largest > magnitude ? largest : magnitude;
     }
-    const int32_t amax = V::maximum(largest);
-    if (__builtin_expect(amax >= kInfinity, 0)) {
+    const int32_t amax = largest_lane(largest);
+    if (__builtin_expect(amax >= kInfinityBits, 0)) {
       MOEKIT_UNROLL
-      for (int i = 0; i < kVectorsPerGroup; ++i) group[i] = Floats{};
+      for (int i = 0; i < kVectorsPerGroup; ++i) group[i] = F32{};
       kMx ? store<uint8_t>(to, 255) : store(to, kNan);
       return 1;
     }
@@ -231,7 +217,7 @@ class Codec {
       *to = exponent;
       return kE8m0.values[exponent];
     }
-    float scale = bits_as<float>(amax) * (1 / kLargest);
+    float scale = bit_cast<float>(amax) * (1 / kLargest);
     scale = scale > FLT_MIN ? scale : FLT_MIN;
     store(to, scale);
     return scale;
@@ -245,7 +231,7 @@ class Codec {
     MOEKIT_UNROLL
     for (int g = 0; g < kGroups; ++g) {
       scales[g] = write_scale(values + g * kVectorsPerGroup, job.target + place.scales + g);
-      inverses[g] = kMx ? kE8m0.values[254 - (bits_as<int32_t>(scales[g]) >> 23)] : 1 / scales[g];
+      inverses[g] = kMx ? kE8m0.values[254 - (bit_cast<int32_t>(scales[g]) >> 23)] : 1 / scales[g];
     }
     const auto code = [&](int i) { return encode(values[i] * inverses[i / kVectorsPerGroup]); };
     MOEKIT_UNROLL
@@ -255,7 +241,7 @@ class Codec {
     if (job.residual) {
       MOEKIT_UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        const Floats kept = read_codes(codes + i * kLanes) * scales[i / kVectorsPerGroup];
+        const F32 kept = read_codes(codes + i * kLanes) * scales[i / kVectorsPerGroup];
         store(place.residual + i * kLanes, values[i] - kept);
       }
     }

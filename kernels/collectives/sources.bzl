@@ -1,24 +1,18 @@
 """The native module's sources, read by Bazel and by setup.py."""
 
 NATIVE = {
-    "module": "_native",
     "binding": ["binding.cc"],
     "srcs": [
         "codec.cc",
         "codec_portable.cc",
     ],
-    "hdrs": [
-        "codec.h",
-        "codec_kernel.h",
-        "minifloat.h",
-    ],
     # The goldens round each product before it is added.
     "copts": ["-O3", "-ffp-contract=off"],
     "isa_srcs": {
         "x86_64": {
-            "codec_avx2.cc": ["-mavx2", "-mf16c"],
+            "codec_avx2.cc": ["-mavx2", "-mfma", "-mf16c"],
             "codec_avx512.cc": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
         },
     },
-    "deps": ["//kernels/cpu_moe:headers"],
+    "deps": ["//kernels/formats:core"],
 }

@@ -1,12 +1,11 @@
 """The quantised CPU expert layer."""
 
+from moekit.kernels.base.cpu import CpuPool, available_isas, cpu_features, default_pool, isa_report
 from moekit.kernels.cpu_moe._call import HostCall
 from moekit.kernels.cpu_moe._experts import CpuExperts
-from moekit.kernels.cpu_moe._group4 import Group4
-from moekit.kernels.cpu_moe._isa import available_isas, cpu_features, isa_report
-from moekit.kernels.cpu_moe._pool import CpuPool, default_pool
 from moekit.kernels.cpu_moe._spec import packed_nbytes
 from moekit.kernels.cpu_moe._tiling import Tiling
+from moekit.kernels.formats.group4 import Group4
 
 __all__ = [
     "CpuExperts",

@@ -4,9 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moekit.kernels.base.torch.checks import check_shape
-from moekit.kernels.cpu_moe import _native
-from moekit.kernels.cpu_moe._checks import FLOAT_TYPES, address, cpu_tensor
+from moekit.kernels._native import cpu_moe as _native
+from moekit.kernels.base.torch.checks import (
+    address,
+    check_cpu_tensor,
+    check_shape,
+)
+from moekit.kernels.formats import DTYPE_CODES
 
 _ID_TYPES = (torch.int64, torch.int32)
 
@@ -27,9 +31,9 @@ def bind(
     out: torch.Tensor | None,
     accumulate: bool,
 ) -> Call:
-    cpu_tensor("x", x)
-    cpu_tensor("expert_ids", ids, _ID_TYPES)
-    cpu_tensor("routing_weights", weights)
+    check_cpu_tensor("x", x)
+    check_cpu_tensor("expert_ids", ids, _ID_TYPES)
+    check_cpu_tensor("routing_weights", weights)
     x_shape, ids_shape = x.shape, ids.shape
     if not x_shape or x_shape[-1] != hidden_size:
         raise ValueError(f"x must have shape [..., {hidden_size}], got {list(x_shape)}")
@@ -39,7 +43,7 @@ def bind(
     check_shape("routing_weights", weights, ids_shape)
     x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
     if out is not None:
-        cpu_tensor("out", out, (x.dtype,))
+        check_cpu_tensor("out", out, (x.dtype,))
         check_shape("out", out, x_shape)
         if not out.is_contiguous():
             raise ValueError("out must be contiguous")
@@ -53,13 +57,13 @@ def bind(
     arguments = (
         address("x", x),
         address("out", out),
-        FLOAT_TYPES[x.dtype],
+        DTYPE_CODES[x.dtype],
         x.numel() // hidden_size,
         ids_shape[-1],
         address("expert_ids", ids),
         ids.dtype is torch.int64,
         address("routing_weights", weights),
-        FLOAT_TYPES[weights.dtype],
+        DTYPE_CODES[weights.dtype],
         bool(accumulate),
         max_len,
     )

@@ -9,16 +9,35 @@ from typing import Any, Self
 
 import torch
 
-from moekit.kernels.base.torch.checks import check_shape
-from moekit.kernels.cpu_moe import _call, _checks, _native, _op, _packing, _storage, tuning
-from moekit.kernels.cpu_moe._pool import CpuPool, pool_or_default
+from moekit.kernels._native import cpu_moe as _native
+from moekit.kernels.base.cpu import CpuPool, pool_or_default
+from moekit.kernels.base.torch import ops
+from moekit.kernels.base.torch.checks import (
+    check_cpu_tensor,
+    check_integer,
+    check_shape,
+)
+from moekit.kernels.cpu_moe import _call, _packing, _storage, tuning
 from moekit.kernels.cpu_moe._tiling import Tiling
 
 DEFAULT_MAX_LEN = 4096
+_NO_GRADIENT = "CpuExperts has no gradient; train with moe_experts"
+
+ops.define(
+    "cpu_experts(Tensor layer, Tensor x, Tensor ids, Tensor weights) -> Tensor",
+    lambda layer, *inputs: layer._run(*inputs, None, False),
+    lambda x, ids, weights: x.new_empty(x.shape),
+)
+ops.define(
+    "cpu_experts_out(Tensor layer, Tensor x, Tensor ids, Tensor weights, Tensor(a!) out,"
+    " bool accumulate) -> ()",
+    lambda layer, *arguments: layer._run_into(*arguments),
+    lambda *arguments: None,
+)
 
 
 def _check_options(max_len: int, tiling: Tiling | None) -> None:
-    _checks.integer("max_len", max_len, 1)
+    check_integer("max_len", max_len, 1)
     if tiling is not None and not isinstance(tiling, Tiling):
         raise TypeError(f"tiling must be a Tiling, got {tiling!r}")
 
@@ -29,7 +48,7 @@ class CpuExperts:
     def __init__(self, packed: _packing.Packed, max_len: int, tiling: Tiling | None) -> None:
         self._packed = packed
         self._max_len = int(max_len)
-        self._handle = _op.register(self)
+        self._handle = ops.new_handle(self)
         self.tiling = tiling or tuning.saved_tiling(self)
 
     @classmethod
@@ -46,7 +65,7 @@ class CpuExperts:
         The options are those of `from_experts`.
         """
         for name, weights in {"gate": gate, "up": up, "down": down}.items():
-            _checks.cpu_tensor(name, weights)
+            check_cpu_tensor(name, weights)
         if gate.dim() != 3 or not gate.numel():
             raise ValueError(f"gate must have shape [E, I, H], got {list(gate.shape)}")
         experts, intermediate, hidden = gate.shape
@@ -133,7 +152,7 @@ class CpuExperts:
         else:
             y = self._run(x, expert_ids, routing_weights, out, accumulate)
         if torch.is_grad_enabled() and (x.requires_grad or routing_weights.requires_grad):
-            y = _op.NoGradient.apply(y, x, routing_weights)
+            y = ops.NoGradient.apply(_NO_GRADIENT, y, x, routing_weights)
         return y
 
     def submit(
@@ -152,7 +171,7 @@ class CpuExperts:
             self._packed.native.forward(call.arguments, tiling)
             return call.out
 
-        return self.pool._submit(run)
+        return self.pool.submit(run)
 
     def host_call(
         self,
@@ -188,14 +207,18 @@ class CpuExperts:
         self._packed.native.forward(call.arguments, self._tiles)
         return call.out
 
+    def _run_into(self, *arguments: Any) -> None:
+        self._run(*arguments)
+
     def dequantize(self, expert: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The gate, up and down that a slot really computes with, in float32."""
-        expert = _checks.integer("expert", expert, 0, self.num_experts - 1)
+        expert = check_integer("expert", expert, 0, self.num_experts - 1)
         gate, up, down = (
             torch.empty(shape, dtype=torch.float32, device="cpu")
             for shape in self._packed.spec.matrix_shapes.values()
         )
-        self._packed.native.unpack(expert, gate.data_ptr(), up.data_ptr(), down.data_ptr())
+        self._packed.native.gate_up.unpack(expert, [gate.data_ptr(), up.data_ptr()])
+        self._packed.native.down.unpack(expert, [down.data_ptr()])
         return gate, up, down
 
     @property
@@ -253,12 +276,12 @@ class CpuExperts:
     @property
     def nbytes(self) -> int:
         """The size of the packed weights and biases."""
-        return int(self._packed.native.nbytes())
+        return int(self._packed.native.gate_up.nbytes() + self._packed.native.down.nbytes())
 
     @property
     def scratch_nbytes(self) -> int:
         """The working memory that the pool holds now, which all its layers share."""
-        return int(self.pool._native.scratch_bytes())
+        return int(self.pool.native.scratch_bytes())
 
     def __repr__(self) -> str:
         names = "num_experts", "hidden_size", "intermediate_size", "format", "isa"

@@ -6,11 +6,18 @@ from typing import Any
 
 import torch
 
-from moekit.kernels.base.torch.checks import check_shape
-from moekit.kernels.cpu_moe import _checks, _spec
-from moekit.kernels.cpu_moe._group4 import Group4
-from moekit.kernels.cpu_moe._pool import CpuPool
+from moekit.kernels.base.cpu import CpuPool
+from moekit.kernels.base.torch.checks import (
+    address,
+    check_choice,
+    check_cpu_tensor,
+    check_integer,
+    check_shape,
+)
+from moekit.kernels.cpu_moe import _spec
 from moekit.kernels.cpu_moe._spec import Spec
+from moekit.kernels.formats import DTYPE_CODES, WEIGHT_FORMATS
+from moekit.kernels.formats.group4 import Group4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +32,9 @@ class Packed:
 
     def __post_init__(self) -> None:
         biases = (self.biases.get(name) for name in self.spec.bias_sizes)
-        self.native.set_biases(*(0 if bias is None else bias.data_ptr() for bias in biases))
+        gate, up, down = (0 if bias is None else bias.data_ptr() for bias in biases)
+        self.native.gate_up.set_bias([gate, up])
+        self.native.down.set_bias([down])
 
 
 def _sources_by_slot(expert_map: Any, num_experts: int) -> list[int]:
@@ -33,31 +42,29 @@ def _sources_by_slot(expert_map: Any, num_experts: int) -> list[int]:
         return list(range(num_experts))
     if not isinstance(expert_map, Iterable):
         raise TypeError(f"expert_map must be a list of experts, got {expert_map!r}")
-    sources = [
-        _checks.integer("each entry of expert_map", e, 0, num_experts - 1) for e in expert_map
-    ]
+    sources = [check_integer("each entry of expert_map", e, 0, num_experts - 1) for e in expert_map]
     if not sources:
         raise ValueError("expert_map is empty")
     return sources
 
 
 def _check_types(name: str, matrix: Any, format: str) -> None:
-    if format != "group4":
-        _checks.cpu_tensor(name, matrix)
+    if WEIGHT_FORMATS[format].packs_floats:
+        check_cpu_tensor(name, matrix)
     elif isinstance(matrix, Group4):
-        _checks.cpu_tensor(f"{name}.codes", matrix.codes, [torch.uint8])
-        _checks.cpu_tensor(f"{name}.scales", matrix.scales, _spec.SCALE_TYPES.values())
+        check_cpu_tensor(f"{name}.codes", matrix.codes, [torch.uint8])
+        check_cpu_tensor(f"{name}.scales", matrix.scales, _spec.SCALE_TYPES.values())
     else:
         raise TypeError(f"{name} must be a Group4 for that format, got {type(matrix).__name__}")
 
 
 def _spec_from_gate(gate: Any, format: str, slots: int, activation: str) -> Spec:
     _check_types("gate", gate, format)
-    shape = (gate.codes if format == "group4" else gate).shape
+    shape = (gate if WEIGHT_FORMATS[format].packs_floats else gate.codes).shape
     if len(shape) != 2:
         raise ValueError(f"each expert's gate must be a matrix, got shape {list(shape)}")
     rows, columns = shape
-    if format != "group4":
+    if WEIGHT_FORMATS[format].packs_floats:
         return Spec(format, slots, columns, rows, activation)
     scale_type = str(gate.scales.dtype).removeprefix("torch.")
     return Spec(format, slots, 2 * columns, rows, activation, gate.table, scale_type)
@@ -67,10 +74,7 @@ def _pack_floats(native: Any, spec: Spec, slot: int, matrices: Mapping[str, torc
     for name, matrix in matrices.items():
         check_shape(name, matrix, spec.matrix_shapes[name])
     held = {name: m if m.stride(1) == 1 else m.contiguous() for name, m in matrices.items()}
-    sources = [
-        (_checks.address(name, m), _checks.FLOAT_TYPES[m.dtype], m.stride(0))
-        for name, m in held.items()
-    ]
+    sources = [(address(name, m), DTYPE_CODES[m.dtype], m.stride(0)) for name, m in held.items()]
     native.pack_floats(slot, sources)
 
 
@@ -80,11 +84,11 @@ def _pack_groups(native: Any, spec: Spec, slot: int, matrices: Mapping[str, Grou
         rows, columns = spec.matrix_shapes[name]
         check_shape(f"{name}.codes", codes, (rows, columns // 2))
         check_shape(f"{name}.scales", scales, (rows, columns // _spec.GROUP_SIZE))
-        _checks.cpu_tensor(f"{name}.scales", scales, [_spec.SCALE_TYPES[spec.scale_type]])
+        check_cpu_tensor(f"{name}.scales", scales, [_spec.SCALE_TYPES[spec.scale_type]])
         if _spec.checked_table(table) != spec.table:
             raise ValueError(f"{name}.table differs from the first gate's")
         held[name] = codes.contiguous(), scales.contiguous()
-    native.pack_groups(slot, [[_checks.address(name, t) for t in held[name]] for name in held])
+    native.pack_groups(slot, [[address(name, t) for t in held[name]] for name in held])
 
 
 def _biases_by_slot(
@@ -93,7 +97,7 @@ def _biases_by_slot(
     by_slot = {}
     for name, bias in biases.items():
         if bias is not None:
-            _checks.cpu_tensor(name, bias)
+            check_cpu_tensor(name, bias)
             check_shape(name, bias, (num_experts, spec.bias_sizes[name]))
             by_slot[name] = bias.detach()[sources].float().contiguous()
     return by_slot
@@ -109,10 +113,10 @@ def pack(
     pool: CpuPool,
     isa: str | None,
 ) -> Packed:
-    _checks.choice("format", format, _spec.FORMATS)
-    num_experts = _checks.integer("num_experts", num_experts, 1)
+    check_choice("format", format, WEIGHT_FORMATS)
+    num_experts = check_integer("num_experts", num_experts, 1)
     sources = _sources_by_slot(expert_map, num_experts)
-    pack_expert = _pack_groups if format == "group4" else _pack_floats
+    pack_expert = _pack_floats if WEIGHT_FORMATS[format].packs_floats else _pack_groups
     packed, expert = None, 0
     # Not enumerate(), which would hold each expert until the next had been made.
     for triple in triples:

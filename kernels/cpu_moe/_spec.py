@@ -6,19 +6,18 @@ from typing import Any
 import psutil
 import torch
 
-from moekit.kernels.cpu_moe import _checks, _native
-from moekit.kernels.cpu_moe._isa import requested_isa
-from moekit.kernels.cpu_moe._pool import CpuPool
+from moekit.kernels._native import cpu_moe as _native
+from moekit.kernels.base.cpu import CpuPool, find_isa
+from moekit.kernels.base.torch.checks import check_choice, check_integer
+from moekit.kernels.cpu_matmul import MAX_SIDE, packed_bytes
+from moekit.kernels.formats import ACTIVATIONS, DTYPE_CODES, WEIGHT_FORMATS
 
-# In the order of layout.h and microkernel.h.
-FORMATS = ("bf16", "int8", "int4", "group4")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "gpt_oss")
 SCALE_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 GROUP_SIZE = 32
 
 
 def checked_table(table: Any) -> tuple[int, ...]:
-    values = tuple(_checks.integer("each entry of table", value, -16, 15) for value in table)
+    values = tuple(check_integer("each entry of table", value, -16, 15) for value in table)
     if len(values) != 16:
         raise ValueError(f"table must have 16 entries, got {len(values)}")
     return values
@@ -36,20 +35,21 @@ class Spec:
     scale_type: str = "float16"
 
     def __post_init__(self) -> None:
-        _checks.choice("format", self.format, FORMATS)
-        _checks.choice("activation", self.activation, ACTIVATIONS)
-        _checks.choice("scale_type", self.scale_type, SCALE_TYPES)
-        _checks.integer("num_experts", self.num_experts, 1)
-        _checks.integer("hidden_size", self.hidden_size, 1, _native.MAX_SIDE)
-        _checks.integer("intermediate_size", self.intermediate_size, 1, _native.MAX_SIDE)
+        check_choice("format", self.format, WEIGHT_FORMATS)
+        check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("scale_type", self.scale_type, SCALE_TYPES)
+        check_integer("num_experts", self.num_experts, 1)
+        check_integer("hidden_size", self.hidden_size, 1, MAX_SIDE)
+        check_integer("intermediate_size", self.intermediate_size, 1, MAX_SIDE)
         object.__setattr__(self, "table", checked_table(self.table))
 
     @property
     def expert_bytes(self) -> tuple[int, int]:
         """One expert's packed gate and up, and its packed down."""
-        sides = self.hidden_size, self.intermediate_size
-        gate_up, down = _native.expert_bytes(FORMATS.index(self.format), *sides)
-        return gate_up, down
+        shapes = self.matrix_shapes
+        return packed_bytes(self.format, *shapes["gate"], 2), packed_bytes(
+            self.format, *shapes["down"]
+        )
 
     @property
     def matrix_shapes(self) -> dict[str, tuple[int, int]]:
@@ -68,15 +68,15 @@ class Spec:
             if needed > psutil.virtual_memory().available:
                 raise MemoryError
             return _native.make_layer(
-                FORMATS.index(self.format),
+                WEIGHT_FORMATS[self.format].code,
                 self.num_experts,
                 self.hidden_size,
                 self.intermediate_size,
-                ACTIVATIONS.index(self.activation),
+                ACTIVATIONS[self.activation].code,
                 self.table,
-                _checks.FLOAT_TYPES[SCALE_TYPES[self.scale_type]],
-                requested_isa(isa),
-                pool._native,
+                DTYPE_CODES[SCALE_TYPES[self.scale_type]],
+                find_isa(isa).name,
+                pool.native,
                 *borrowed,
             )
         except MemoryError:

@@ -9,21 +9,17 @@ import psutil
 import safetensors
 import torch
 
+from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.base.files import replacing
-from moekit.kernels.base.torch.checks import check_shape
-from moekit.kernels.cpu_moe import _checks
+from moekit.kernels.base.torch.checks import (
+    check_cpu_tensor,
+    check_shape,
+)
 from moekit.kernels.cpu_moe._packing import Packed
-from moekit.kernels.cpu_moe._pool import CpuPool
 from moekit.kernels.cpu_moe._spec import Spec
+from moekit.kernels.formats import WEIGHT_FORMATS
 
 FORMAT_VERSION = 1
-# A change to layout.h or codebook.h needs a new name here, and a way to read the old one.
-SCHEMES = {
-    "bf16": "bf16-strip32",
-    "int8": "int8-strip32-rotated-rowscale",
-    "int4": "int4-strip32-rotated-rowscale-tables16",
-    "group4": "int4-strip32-group32-table",
-}
 _MATRICES = ("gate_up", "down")
 _ALIGNMENT = 4096
 
@@ -32,7 +28,7 @@ def _header(packed: Packed) -> bytes:
     spec = packed.spec
     metadata = {
         "format_version": str(FORMAT_VERSION),
-        "scheme": SCHEMES[spec.format],
+        "scheme": WEIGHT_FORMATS[spec.format].scheme,
         "layer": json.dumps(dataclasses.asdict(spec)),
     }
     rows = [(name, "U8", size, 1) for name, size in zip(_MATRICES, spec.expert_bytes, strict=True)]
@@ -52,11 +48,10 @@ def save(packed: Packed, path: Path) -> None:
     # The library's writer would need a copy of the whole layer, and aligns to only 8 bytes.
     with replacing(path) as file:
         file.write(_header(packed))
-        for index, size in enumerate(packed.spec.expert_bytes):
+        for name, size in zip(_MATRICES, packed.spec.expert_bytes, strict=True):
             buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
-            targets = [buffer.data_ptr() if i == index else 0 for i in range(2)]
             for expert in range(packed.spec.num_experts):
-                packed.native.export_expert(expert, *targets)
+                getattr(packed.native, name).export_expert(expert, buffer.data_ptr())
                 file.write(buffer.numpy().data)
         for bias in packed.biases.values():
             file.write(bias.numpy().data)
@@ -73,14 +68,14 @@ def _read(path: Path) -> tuple[Spec, dict[str, torch.Tensor]]:
                 f"version {FORMAT_VERSION}; upgrade moekit"
             )
         spec = Spec(**json.loads(metadata["layer"]))
-        if metadata["scheme"] != SCHEMES[spec.format]:
+        if metadata["scheme"] != WEIGHT_FORMATS[spec.format].scheme:
             raise ValueError(f"its scheme {metadata['scheme']!r} is unknown; upgrade moekit")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     sizes = dict(zip(_MATRICES, spec.expert_bytes, strict=True)) | spec.bias_sizes
     if not set(_MATRICES) <= tensors.keys() <= sizes.keys():
         raise ValueError(f"it has the tensors {sorted(tensors)}, not gate_up, down and biases")
     for name, tensor in tensors.items():
-        _checks.cpu_tensor(name, tensor, [torch.uint8 if name in _MATRICES else torch.float32])
+        check_cpu_tensor(name, tensor, [torch.uint8 if name in _MATRICES else torch.float32])
         check_shape(name, tensor, (spec.num_experts, sizes[name]))
     return spec, tensors
 
@@ -112,5 +107,6 @@ def load(path: Path, pool: CpuPool, isa: str | None, mmap: bool | None) -> Packe
         return Packed(spec, native, pool, biases, (gate_up, down))
     native = spec.allocate(pool, isa)
     for expert in range(spec.num_experts):
-        native.import_expert(expert, gate_up[expert].data_ptr(), down[expert].data_ptr())
+        native.gate_up.import_expert(expert, gate_up[expert].data_ptr())
+        native.down.import_expert(expert, down[expert].data_ptr())
     return Packed(spec, native, pool, biases)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from moekit.kernels.cpu_moe import _checks
+from moekit.kernels.base.torch.checks import check_integer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,6 @@ class Tiling:
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
             step = 64 if name == "k_block" else 32 if name.startswith("n_block") else 1
-            object.__setattr__(self, name, _checks.integer(name, value, 0))
+            object.__setattr__(self, name, check_integer(name, value, 0))
             if value % step:
                 raise ValueError(f"{name} must be a multiple of {step}, got {value}")

@@ -1,8 +1,9 @@
 """Loads that reach the hardware's limits, for benchmarks to time. Not a public interface."""
 
-from moekit.kernels.cpu_moe import _checks, _native
-from moekit.kernels.cpu_moe._pool import CpuPool
-from moekit.kernels.cpu_moe._spec import FORMATS
+from moekit.kernels._native import cpu_matmul as _native
+from moekit.kernels.base.cpu import CpuPool
+from moekit.kernels.base.torch.checks import check_choice
+from moekit.kernels.formats import WEIGHT_FORMATS
 
 __all__: list[str] = []
 
@@ -13,7 +14,7 @@ class ReadProbe:
     variants: int = _native.READ_VARIANTS
 
     def __init__(self, pool: CpuPool, nbytes: int) -> None:
-        self._native = _native.ReadProbe(pool._native, nbytes)
+        self._native = _native.ReadProbe(pool.native, nbytes)
         self.nbytes: int = self._native.bytes()
 
     def __call__(self, variant: int) -> int:
@@ -23,5 +24,5 @@ class ReadProbe:
 
 def peak_ops(pool: CpuPool, isa: str, format: str) -> int:
     """Runs the instructions of a format's GEMM on registers alone, and returns the operations."""
-    _checks.choice("format", format, FORMATS)
-    return int(_native.peak_ops(pool._native, isa, FORMATS.index(format)))
+    check_choice("format", format, WEIGHT_FORMATS)
+    return int(_native.peak_ops(pool.native, isa, WEIGHT_FORMATS[format].code))

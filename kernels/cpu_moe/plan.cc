@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/cpu_moe/cpu.h"
-#include "kernels/cpu_moe/half.h"
+#include "kernels/formats/read_float.h"
 
 namespace moekit::cpu_moe {
 namespace {
@@ -17,15 +16,16 @@ void sort_by_expert(Plan& plan, const Layer& layer, const Tiling& tiling, const 
   const int experts = layer.spec.experts;
   const int64_t first = first_token * routing.top_k, count = int64_t{tokens} * routing.top_k;
   // Each id is read once, so that a caller who changes them meanwhile cannot cause a stray write.
-  std::vector<int> ids(count);
-  std::vector<int64_t> starts(experts);
+  std::vector<int>& ids = plan.ids;
+  std::vector<int64_t>& starts = plan.starts;
+  ids.resize(count);
+  starts.assign(experts, 0);
   for (int64_t i = 0; i < count; ++i) {
     const int64_t id = routing.id(first + i);
     ids[i] = id >= 0 && id < experts ? id : -1;
     if (ids[i] >= 0) ++starts[id];
   }
   int64_t total = 0;
-  plan.units.reserve(std::min<int64_t>(experts, count));
   for (int expert = 0; expert < experts; ++expert) {
     int64_t left = starts[expert];
     if (left == 0) continue;
@@ -35,7 +35,7 @@ void sort_by_expert(Plan& plan, const Layer& layer, const Tiling& tiling, const 
     for (int64_t parts = divide_up(left, tiling.m_block); parts > 0; --parts) {
       const int size = divide_up(left, parts);
       plan.units.push_back({expert, total, size, uses_gemm, plan.panels_bytes, -1});
-      plan.panels_bytes += panel_bytes(layer, layer.down.depth, size);
+      plan.panels_bytes += panel_bytes(layer.kernels(), layer.down.depth, size);
       plan.most_tokens = std::max(plan.most_tokens, size);
       total += size;
       left -= size;
@@ -53,21 +53,20 @@ void sort_by_expert(Plan& plan, const Layer& layer, const Tiling& tiling, const 
   }
 }
 
-std::vector<Task> cut_gate_up(Plan& plan, const Layer& layer, const Tiling& tiling,
-                              const Matrix::Slice& slice, int threads) {
+void cut_gate_up(Plan& plan, const Layer& layer, const Tiling& tiling, const Matrix::Slice& slice,
+                 int threads) {
   auto strip_cost = [&](const Unit& unit) { return unit.tokens + layer.kernels().tokens_per_read; };
   int64_t left = 0;
   for (const Unit& unit : plan.units) left += int64_t{strip_cost(unit)} * (slice.end - slice.begin);
-  std::vector<Task> tasks;
   for (Unit& unit : plan.units) {
     const int fixed =
         (unit.uses_gemm ? tiling.n_block_up_gate_prefill : tiling.n_block_up_gate) / kGateRows;
     for (int begin = slice.begin, size; begin < slice.end; begin += size) {
       const int64_t share = left / (int64_t{strip_cost(unit)} * threads * kTasksPerShare);
       size = std::clamp<int64_t>(fixed ? fixed : share, 1, slice.end - begin);
-      tasks.push_back({&unit, begin, begin + size});
+      plan.tasks.push_back({&unit, begin, begin + size});
       left -= int64_t{strip_cost(unit)} * size;
-      if (size == layer.gate_up.strips) {
+      if (size == layer.gate_up.strips()) {
         plan.most_own_tokens = std::max(plan.most_own_tokens, unit.tokens);
       } else if (unit.shared_row < 0) {
         unit.shared_row = plan.shared_rows;
@@ -75,11 +74,10 @@ std::vector<Task> cut_gate_up(Plan& plan, const Layer& layer, const Tiling& tili
       }
     }
   }
-  return tasks;
 }
 
-std::vector<Task> cut_down(Plan& plan, const Layer& layer, const Tiling& tiling,
-                           const Matrix::Slice& slice, int threads, int tokens) {
+void cut_down(Plan& plan, const Layer& layer, const Tiling& tiling, const Matrix::Slice& slice,
+              int threads, int tokens) {
   const bool is_prefill = plan.rows.size() >= plan.units.size() * tiling.prefill_min_tokens;
   const int fixed = (is_prefill ? tiling.n_block_down_prefill : tiling.n_block_down) / kStripRows;
   // Every task reads every unit's intermediate, which the faster the kernel, the more strips it
@@ -88,7 +86,6 @@ std::vector<Task> cut_down(Plan& plan, const Layer& layer, const Tiling& tiling,
   const int64_t widest = std::clamp<int64_t>(layer.kernels().tokens_per_read / 2, 1,
                                              std::clamp<int64_t>(fitting, 4, 8));
   int64_t even_tasks = round_up(divide_up(slice.end - slice.begin, widest), threads);
-  std::vector<Task> tasks;
   for (int begin = slice.begin, size; begin < slice.end; begin += size) {
     const int left = slice.end - begin;
     // Streamed strips follow each other in memory, so a wide task jumps less.
@@ -96,40 +93,57 @@ std::vector<Task> cut_down(Plan& plan, const Layer& layer, const Tiling& tiling,
         std::min(std::max(widest, fitting), int64_t{left} / threads / kTasksPerShare);
     const int64_t share = fixed ? fixed : is_prefill ? divide_up(left, even_tasks--) : streamed;
     size = std::clamp<int64_t>(share, 1, left);
-    tasks.push_back({nullptr, begin, begin + size});
+    plan.tasks.push_back({nullptr, begin, begin + size});
     plan.most_down_strips = std::max(plan.most_down_strips, size);
   }
-  return tasks;
 }
 
 }  // namespace
 
 Tiling resolve(Tiling tiling, const Layer& layer) {
-  const int value_bytes = layer.kernels().value_bytes;
-  const int depth = std::max(layer.gate_up.depth, layer.down.depth);
-  // A panel of tokens takes up to half the L2 cache, and a block of lines half the L1.
-  if (tiling.m_block <= 0) {
-    tiling.m_block = std::clamp<int64_t>(caches().l2 / 2 / (depth * value_bytes), 64, 256);
-  }
-  if (tiling.k_block <= 0) {
-    const int fitting = caches().l1 / 2 / (kStripRows * value_bytes);
-    tiling.k_block = layer.kernels().takes_whole_rows ? depth : fitting;
-  }
+  const Blocking blocking =
+      default_blocking(layer.kernels(), std::max(layer.gate_up.depth, layer.down.depth));
+  if (tiling.m_block <= 0) tiling.m_block = blocking.tokens;
+  if (tiling.k_block <= 0) tiling.k_block = blocking.columns;
   tiling.k_block = depth_of(std::clamp(tiling.k_block, 1, kMaxDepth));
   if (tiling.prefill_min_tokens <= 0) tiling.prefill_min_tokens = layer.kernels().gemm_min_tokens;
   return tiling;
 }
 
-Plan::Plan(const Layer& layer, const Tiling& tiling, const Routing& routing, int64_t first_token,
-           int tokens) {
+Extents Plan::reserve(const Layer& layer, const Tiling& tiling, int tokens, int top_k) {
+  const int64_t count = int64_t{tokens} * top_k;
+  const int64_t most_units = std::min(count, layer.spec.experts + count / tiling.m_block);
+  const int most = std::min<int64_t>(count, tiling.m_block);
+  rows.reserve(count);
+  weights.reserve(count);
+  ids.reserve(count);
+  starts.reserve(layer.spec.experts);
+  units.reserve(most_units);
+  tasks.reserve(most_units * layer.gate_up.strips() + layer.down.strips());
+  queues.reserve(2 * layer.gate_up.slices().size() + 1);
+  // A unit's panel has at most one token of padding.
+  const size_t one = panel_bytes(layer.kernels(), layer.down.depth, 1);
+  return {true, most, most, layer.down.strips(), count * (one - kPanelSlack) + most_units * one,
+          count};
+}
+
+void Plan::make(const Layer& layer, const Tiling& tiling, const Routing& routing,
+                int64_t first_token, int tokens) {
+  static_cast<Extents&>(*this) = {};
+  units.clear();
+  tasks.clear();
+  queues.assign(1, 0);
   sort_by_expert(*this, layer, tiling, routing, first_token, tokens);
   const int nodes = layer.gate_up.slices().size();
-  for (int node = 0; node < nodes; ++node) {
+  for (int queue = 0; queue < 2 * nodes; ++queue) {
+    const int node = queue % nodes;
     const int threads = nodes == 1 ? layer.pool->threads() : layer.pool->threads_on(node);
-    gate_up_tasks.push_back(
-        cut_gate_up(*this, layer, tiling, layer.gate_up.slices()[node], threads));
-    down_tasks.push_back(
-        cut_down(*this, layer, tiling, layer.down.slices()[node], threads, tokens));
+    if (queue < nodes) {
+      cut_gate_up(*this, layer, tiling, layer.gate_up.slices()[node], threads);
+    } else {
+      cut_down(*this, layer, tiling, layer.down.slices()[node], threads, tokens);
+    }
+    queues.push_back(tasks.size());
   }
 }
 

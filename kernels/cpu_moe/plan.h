@@ -38,10 +38,6 @@ struct Routing {
   }
 };
 
-inline size_t panel_bytes(const Layer& layer, int depth, int tokens) {
-  return layer.kernels().token_blocks(depth) * panel_stride(tokens) + kPanelSlack;
-}
-
 // Up to m_block of one expert's tokens.
 struct Unit {
   int expert;
@@ -62,23 +58,33 @@ struct Task {
   int begin, end;
 };
 
-struct Plan {
-  // `tiling` must be resolved.
-  Plan(const Layer& layer, const Tiling& tiling, const Routing& routing, int64_t first_token,
-       int tokens);
+// What decides the size of a chunk's scratch.
+struct Extents {
+  bool uses_gemm = false;
+  int most_tokens = 0, most_own_tokens = 0, most_down_strips = 0;
+  size_t panels_bytes = 0;
+  int64_t shared_rows = 0;
+};
+
+// `tiling` must be resolved.
+struct Plan : Extents {
+  // Makes room, so that `make` allocates nothing for up to this many tokens, however they are
+  // routed. Returns the largest extents that they can have.
+  Extents reserve(const Layer& layer, const Tiling& tiling, int tokens, int top_k);
+  void make(const Layer& layer, const Tiling& tiling, const Routing& routing, int64_t first_token,
+            int tokens);
 
   // Each assignment's token, counted within the chunk, and routing weight.
   std::vector<int32_t> rows;
   std::vector<float> weights;
   // By ascending expert, the order in which every token sums them.
   std::vector<Unit> units;
-  // For each node.
-  std::vector<std::vector<Task>> gate_up_tasks, down_tasks;
-
-  bool uses_gemm = false;
-  int most_tokens = 0, most_own_tokens = 0, most_down_strips = 0;
-  size_t panels_bytes = 0;
-  int64_t shared_rows = 0;
+  // Each node's gate and up tasks, then each node's down tasks: queue q starts at task queues[q].
+  std::vector<Task> tasks;
+  std::vector<size_t> queues;
+  // For sorting.
+  std::vector<int> ids;
+  std::vector<int64_t> starts;
 };
 
 }  // namespace moekit::cpu_moe

@@ -7,8 +7,9 @@ reads. Widening their weights as they are read halves that, and loses nothing.
 import torch
 import torch.nn.functional as F
 
-import moekit.kernels.models._native as _native
-from moekit.kernels.cpu_moe import CpuPool
+from moekit.kernels.base.cpu import CpuPool
+from moekit.kernels.base.torch import ops
+from moekit.kernels.cpu_matmul import DOT_COLUMNS, multiply_plain
 
 # Models only call these. Some others have their weight read, and must keep its type.
 _NAMES = frozenset(
@@ -28,14 +29,16 @@ class WideningLinear(torch.nn.Linear):
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
         self.weight = torch.nn.Parameter(weight, requires_grad=False)
         self.register_parameter("bias", bias)
-        self._pool, self._pool_address = pool, pool.address
+        self._pool = pool
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias = self.weight, self.bias
         if input.requires_grad or weight.requires_grad or not _fits(input, weight):
             return F.linear(input, weight.to(input.dtype), bias)
-        linear = _op if torch.compiler.is_compiling() else _linear
-        y: torch.Tensor = linear(input, weight, self._pool_address)
+        if torch.compiler.is_compiling():
+            y: torch.Tensor = torch.ops.moekit.widening_linear(self._pool.handle, input, weight)
+        else:
+            y = _linear(self._pool, input, weight)
         return y if bias is None else y.add_(bias)
 
 
@@ -48,17 +51,14 @@ def _fits(x: torch.Tensor, weight: torch.Tensor) -> bool:
         and weight.is_cpu
         and weight.is_contiguous()
         and x.shape[-1] == weight.shape[1]
-        and x.shape[-1] % _native.COLUMNS == 0
+        and x.shape[-1] % DOT_COLUMNS == 0
     )
 
 
-def _linear(x: torch.Tensor, weight: torch.Tensor, pool: int) -> torch.Tensor:
-    rows, columns = weight.shape
-    x, tokens = x.contiguous(), x.numel() // columns
-    if tokens <= _STREAMED_TOKENS:
-        y = x.new_empty((*x.shape[:-1], rows))
-        _native.linear(pool, x.data_ptr(), weight.data_ptr(), y.data_ptr(), tokens, rows, columns)
-        return y
+def _linear(pool: CpuPool, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    x, columns = x.contiguous(), weight.shape[1]
+    if x.numel() <= _STREAMED_TOKENS * columns:
+        return multiply_plain(pool, x, weight)
     step = max(_WIDENED_VALUES // columns, 1)
     parts = [_float32_product(x, part.float()) for part in weight.split(step)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
@@ -72,12 +72,11 @@ def _float32_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return F.linear(x, weight)
 
 
-_op = torch.library.custom_op("moekit::widening_linear", _linear, mutates_args=())
-
-
-@_op.register_fake
-def _(x: torch.Tensor, weight: torch.Tensor, pool: int) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+ops.define(
+    "widening_linear(Tensor pool, Tensor x, Tensor weight) -> Tensor",
+    _linear,
+    lambda x, weight: x.new_empty((*x.shape[:-1], weight.shape[0])),
+)
 
 
 def narrow_linears(model: torch.nn.Module, pool: CpuPool) -> None:
@@ -88,7 +87,7 @@ def narrow_linears(model: torch.nn.Module, pool: CpuPool) -> None:
             continue
         layer = model.get_submodule(name)
         weight = layer.get_parameter("weight").detach()
-        if weight.dtype is torch.float32 and weight.shape[1] % _native.COLUMNS == 0:
+        if weight.dtype is torch.float32 and weight.shape[1] % DOT_COLUMNS == 0:
             narrow = weight.bfloat16().contiguous()
             step = max(_WIDENED_VALUES // weight.shape[1], 1)
             if all(

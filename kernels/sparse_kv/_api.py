@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.base.torch.checks import check_shape
 from moekit.kernels.sparse_kv import _cpu, _hopper
 from moekit.kernels.sparse_kv._selection import Selection, check_axes
-
-if TYPE_CHECKING:
-    from moekit.kernels.cpu_moe import CpuPool
 
 _OUTPUT_NAMES = ("k", "v", "lengths", "positions")
 _BACKENDS = ("hopper", "triton", "torch")
@@ -33,7 +31,7 @@ def select_kv(
     num_kv_heads: int = 1,
     out: Sequence[Tensor] | None = None,
     return_positions: bool = False,
-    pool: "CpuPool | None" = None,
+    pool: CpuPool | None = None,
 ) -> tuple[Tensor, ...]:
     """Copies each query's selected blocks out of a paged cache. Returns `(k, v, lengths)`.
 
@@ -49,11 +47,11 @@ def select_kv(
     if torch.is_grad_enabled() and (kv_cache.requires_grad or rope_cache.requires_grad):
         raise ValueError("select_kv has no gradient: detach the caches or use torch.no_grad()")
     results = _outputs(selection, out, return_positions)
-    pool_address = _cpu.pool_address(pool)
+    pool_handle = _cpu.pool_handle(pool)
     if _needs_dispatcher(kv_cache):
-        _gather_op(selection.tensors(), selection.layout(), results, pool_address)
+        _gather_op(selection.tensors(), selection.layout(), results, pool_handle)
     else:
-        _gather(selection, results, pool_address)
+        _gather(selection, results, pool_handle)
         if out is not None:  # As the dispatcher would, for a backward pass that saved a buffer.
             torch.autograd.graph.increment_version(out)
     return tuple(results)
@@ -75,7 +73,7 @@ def selected_attention(
     scale: float | None = None,
     num_kv_heads: int = 1,
     backend: str | None = None,
-    pool: "CpuPool | None" = None,
+    pool: CpuPool | None = None,
 ) -> Tensor:
     """Softmax attention over the rows that `select_kv` would gather, each distinct token once.
 
@@ -99,15 +97,15 @@ def selected_attention(
     if scale is not None and not isinstance(scale, (int, float, torch.SymFloat)):
         raise TypeError(f"scale must be a number, not {type(scale).__name__}")
     scale = width**-0.5 if scale is None else float(scale)
-    pool_address = _cpu.pool_address(pool)
+    pool_handle = _cpu.pool_handle(pool)
     # The op makes a backward pass an error, where a direct call would silently detach.
     tracks_gradient = q.requires_grad or kv_cache.requires_grad or rope_cache.requires_grad
     if _needs_dispatcher(q) or (tracks_gradient and torch.is_grad_enabled()):
         out: Tensor = _attend_op(
-            q, *selection.tensors(), selection.layout(), scale, backend, pool_address
+            q, *selection.tensors(), selection.layout(), scale, backend, pool_handle
         )
         return out
-    return _attend(q, selection, scale, backend, pool_address)
+    return _attend(q, selection, scale, backend, pool_handle)
 
 
 def _needs_dispatcher(tensor: Tensor) -> bool:
@@ -154,7 +152,7 @@ def _check_disjoint(selection: Selection, results: Sequence[Tensor]) -> None:
         taken.append((start, end))
 
 
-def _gather(selection: Selection, results: Sequence[Tensor], pool_address: int) -> None:
+def _gather(selection: Selection, results: Sequence[Tensor], pool_handle: Tensor | None) -> None:
     _check_disjoint(selection, results)
     if selection.kv_cache.is_cuda:
         from moekit.kernels.sparse_kv import _triton_gather
@@ -162,11 +160,11 @@ def _gather(selection: Selection, results: Sequence[Tensor], pool_address: int) 
         with torch.cuda.device(selection.device):
             _triton_gather.gather(selection, *results)
     else:
-        _cpu.gather(selection, *results, pool=pool_address)
+        _cpu.gather(selection, *results, pool=pool_handle)
 
 
 def _attend(
-    q: Tensor, selection: Selection, scale: float, backend: str | None, pool_address: int
+    q: Tensor, selection: Selection, scale: float, backend: str | None, pool_handle: Tensor | None
 ) -> Tensor:
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, got {scale}")
@@ -176,7 +174,7 @@ def _attend(
         from moekit.kernels.sparse_kv import _unfused
 
         return _unfused.attend(
-            q, selection, scale, lambda part, results: _gather(part, results, pool_address)
+            q, selection, scale, lambda part, results: _gather(part, results, pool_handle)
         )
     with torch.cuda.device(q.device.index if q.is_cuda else -1):
         if backend != "triton":
@@ -196,7 +194,9 @@ def _rebuild(tensors: Sequence[Tensor], layout: Sequence[int]) -> Selection:
 
 
 @torch.library.custom_op("moekit::select_kv", mutates_args=("results",))
-def _gather_op(tensors: list[Tensor], layout: list[int], results: list[Tensor], pool: int) -> None:
+def _gather_op(
+    tensors: list[Tensor], layout: list[int], results: list[Tensor], pool: Tensor | None
+) -> None:
     _gather(_rebuild(tensors, layout), results, pool)
 
 
@@ -212,7 +212,7 @@ def _attend_op(
     layout: list[int],
     scale: float,
     backend: str | None,
-    pool: int,
+    pool: Tensor | None,
 ) -> Tensor:
     selection = _rebuild((topk, num_blocks, kv_cache, rope_cache, block_table, seq_lens), layout)
     return _attend(q, selection, scale, backend, pool)

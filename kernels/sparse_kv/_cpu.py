@@ -1,24 +1,20 @@
-"""Calls the C++ gather. Its modules are imported on first use, because a GPU needs neither."""
+"""Calls the C++ gather."""
 
 import ctypes
-from typing import Any
 
 from torch import Tensor
 
+from moekit.kernels._native import sparse_kv as _native
+from moekit.kernels.base.cpu import CpuPool, default_pool, find_isa
+from moekit.kernels.base.torch import ops
 from moekit.kernels.sparse_kv._selection import Selection
 
-_DEFAULT_POOL = 0
 
-
-def pool_address(pool: Any) -> int:
-    """A pool as an integer, which is what a torch op can take."""
-    if pool is None:
-        return _DEFAULT_POOL
-    from moekit.kernels.cpu_moe import CpuPool
-
-    if not isinstance(pool, CpuPool):
+def pool_handle(pool: CpuPool | None) -> Tensor | None:
+    """A pool in the form that a torch op can take. None stands for the default pool."""
+    if pool is not None and not isinstance(pool, CpuPool):
         raise TypeError(f"pool must be a CpuPool, not {type(pool).__name__}")
-    return pool.address
+    return None if pool is None else pool.handle
 
 
 def gather(
@@ -28,15 +24,13 @@ def gather(
     lengths: Tensor,
     positions: Tensor | None = None,
     *,
-    pool: int,
+    pool: Tensor | None,
 ) -> None:
-    from moekit.kernels.cpu_moe import default_pool
-    from moekit.kernels.sparse_kv._native import gather as native_gather
-
     native = selection.native()
     latent, rope = selection.kv_cache, selection.rope_cache
-    native_gather(
-        default_pool().address if pool == _DEFAULT_POOL else pool,
+    _native.gather(
+        (default_pool() if pool is None else ops.owner_of(pool)).native,
+        find_isa(),
         ctypes.addressof(native),
         *(latent.data_ptr(), latent.stride(0), selection.rank),
         *(rope.data_ptr(), rope.stride(0), selection.rope),

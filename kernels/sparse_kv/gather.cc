@@ -63,13 +63,13 @@ __attribute__((target("avx"))) void copy_streaming(Transfer transfer) {
 }
 #endif
 
-Copy choose_copy([[maybe_unused]] const Transfer& all) {
+Copy choose_copy([[maybe_unused]] Simd simd, [[maybe_unused]] const Transfer& all) {
 #ifdef __x86_64__
   const int64_t bytes = all.rows * (2 * all.latent.width + all.rope.width) * sizeof(uint16_t);
   const auto addresses = reinterpret_cast<uintptr_t>(all.k) | reinterpret_cast<uintptr_t>(all.v);
   const bool whole_lines =
       addresses % 64 == 0 && all.latent.width % kLine == 0 && all.rope.width % kLine == 0;
-  if (bytes >= kStreamingBytes && whole_lines && __builtin_cpu_supports("avx")) {
+  if (bytes >= kStreamingBytes && whole_lines && simd != Simd::kPortable) {
     return copy_streaming;
   }
 #endif
@@ -141,15 +141,15 @@ void copy_rows(Copy copy, const Selection& selection, const Cache& latent, const
 
 }  // namespace
 
-void gather(ThreadPool& pool, const Selection& selection, const Cache& latent, const Cache& rope,
-            const Gathered& out) {
+void gather(Pool& pool, const InstructionSet& isa, const Selection& selection, const Cache& latent,
+            const Cache& rope, const Gathered& out) {
   const int64_t queries = int64_t{selection.batch} * selection.queries;
   const int64_t rows = queries * selection.kv_heads * rows_per_head(selection);
   const int64_t row_bytes = (2 * latent.width + rope.width) * sizeof(uint16_t);
-  const Copy copy = choose_copy({latent, rope, out.k, out.v, rows});
+  const Copy copy = choose_copy(isa.simd, {latent, rope, out.k, out.v, rows});
   const int64_t task_rows = (kTaskBytes / row_bytes / 64 + 1) * 64;
   const int64_t copy_tasks = (rows + task_rows - 1) / task_rows;
-  pool.for_each(copy_tasks + queries, [&](int64_t task, int) {
+  Pool::Lease(pool).for_each(copy_tasks + queries, [&](int64_t task, int) {
     if (task < copy_tasks) {
       copy_rows(copy, selection, latent, rope, out, task * task_rows,
                 std::min((task + 1) * task_rows, rows));

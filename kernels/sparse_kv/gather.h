@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/cpu_moe/parallel.h"
+#include "kernels/base/cpu/isa.h"
+#include "kernels/base/cpu/pool.h"
 #include "kernels/sparse_kv/selection.h"
 
 namespace moekit::sparse_kv {
@@ -22,7 +23,7 @@ struct Gathered {
   int32_t* positions;
 };
 
-void gather(ThreadPool& pool, const Selection& selection, const Cache& latent, const Cache& rope,
-            const Gathered& out);
+void gather(Pool& pool, const InstructionSet& isa, const Selection& selection, const Cache& latent,
+            const Cache& rope, const Gathered& out);
 
 }  // namespace moekit::sparse_kv

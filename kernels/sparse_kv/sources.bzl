@@ -1,11 +1,9 @@
 """The package's native code. Plain literals only: pip's build reads this file too."""
 
 NATIVE = {
-    "module": "_native",
     "binding": ["binding.cc"],
     "srcs": ["gather.cc"],
-    "hdrs": ["gather.h", "selection.h"],
-    "deps": ["//kernels/cpu_moe:headers"],
+    "deps": ["//kernels/base:core"],
 }
 
 CUDA = {

@@ -5,7 +5,8 @@ import os
 import pytest
 import torch
 
-from moekit.kernels.collectives import _native, codec
+from moekit.kernels.base.cpu import available_isas
+from moekit.kernels.collectives import codec
 from moekit.kernels.collectives.wire_formats import FORMATS, new_packets
 from tests.collectives.codec_cases import CodecCases, check_round_trip, gaussian
 
@@ -13,7 +14,7 @@ ISA_OF_KERNEL = {"avx512": "avx512_vnni", "avx2": "avx2", "portable": "scalar"}
 
 
 class TestCpu(CodecCases):
-    @pytest.fixture(params=_native.isas())
+    @pytest.fixture(params=[k for k, isa in ISA_OF_KERNEL.items() if isa in available_isas()])
     def device(self, request, monkeypatch):
         monkeypatch.setenv("MOEKIT_ISA", ISA_OF_KERNEL[request.param])
         assert codec.cpu_kernel() == request.param

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from moekit.kernels import CpuExperts, CpuPool
-from moekit.kernels.cpu_moe import _topology, ceilings
+from moekit.kernels.base.cpu import _topology
+from moekit.kernels.cpu_moe import ceilings
 from tests.cpu_moe.child import run_in_child
 from tests.cpu_moe.layers import assert_same_bits, random_inputs, random_layer
 
@@ -95,7 +96,7 @@ def test_nodes_change_no_bit_and_no_file(machine, shape, format):
 
 def test_each_node_gets_its_share_of_the_rows_and_the_kernel_is_told(machine):
     layer = random_layer("int8", 2, 128, 192, pool=CpuPool(threads_per_node=[1, 2]))
-    (*first, address), (*second, _) = layer._packed.native.placement()
+    (*first, address), (*second, _) = layer._packed.native.gate_up.placement()
     assert (first, second) == ([0, 4], [4, 12])
     if not Path("/proc/self/numa_maps").exists():
         pytest.skip("this kernel has no NUMA support")

@@ -12,7 +12,7 @@ EXPORT = 'extern "C" __attribute__((visibility("default")))'
 FILES = {
     "README.md": "",
     "kernels/base/sources.bzl": """NATIVE = {
-        "srcs": ["base.cc"], "hdrs": ["base.h"], "copts": ["-DTENS=20"],
+        "srcs": ["base.cc"], "copts": ["-DTENS=20"],
         "isa_srcs": {"x86_64": {"isa.cc": ["-DONES=3"]}, "aarch64": {"isa.cc": ["-DONES=3"]},
                      "other": {"absent.cc": []}}}""",
     "kernels/base/base.h": "int base(); int isa(); constexpr int kHundreds = 100;",

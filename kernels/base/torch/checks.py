@@ -1,11 +1,14 @@
-"""The tensor checks that every op's own checks are made of."""
+"""Argument checks. Native code takes raw addresses, so nothing reaches it without one."""
 
+import operator
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INT_MAX = 2**31 - 1
 
 
 def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype] = FLOATS) -> None:
@@ -23,3 +26,34 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
 def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {device}")
+
+
+def check_integer(name: str, value: Any, lowest: int, highest: int = INT_MAX) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if not lowest <= number <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest}, got {number}")
+    return number
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def check_cpu_tensor(name: str, value: Any, dtypes: Collection[torch.dtype] = FLOATS) -> None:
+    check_tensor(name, value, dtypes)
+    if not value.is_cpu:
+        raise ValueError(f"{name} must be on the CPU, but is on {value.device}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+
+
+def address(name: str, value: Tensor) -> int:
+    """A wrapper such as a DTensor, or a parameter that was offloaded, has no memory of its own."""
+    pointer = value.data_ptr()
+    if not pointer and value.numel():
+        raise ValueError(f"{name} has no memory of its own")
+    return pointer

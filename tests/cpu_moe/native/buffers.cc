@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "kernels/cpu_moe/half.h"
+#include "kernels/formats/read_float.h"
 
 namespace moekit::testing {
 namespace {

@@ -5,11 +5,10 @@
 #include <random>
 #include <vector>
 
-#include "kernels/cpu_moe/layout.h"
+#include "kernels/formats/layout.h"
 
 namespace moekit::testing {
 
-using cpu_moe::Dtype;
 using Values = std::vector<double>;
 
 constexpr Dtype kDtypes[] = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBfloat16};

@@ -123,7 +123,7 @@ TEST_EACH_PATH_AND_FORMAT(any_tiling_threads_and_nodes) {
   const Solved& solved = all[format];
   const std::shared_ptr<Pool> pools[] = {
       std::make_shared<Pool>(1), std::make_shared<Pool>(3),
-      std::make_shared<Pool>(std::vector<Seat>{{0, {}}, {1, {}}, {1, {}}},
+      std::make_shared<Pool>(std::vector<Placement>{{0, {}}, {1, {}}, {1, {}}},
                              std::vector<int>{kAnyNode, kAnyNode})};
   std::vector<std::unique_ptr<Layer>> layers;
   for (const auto& pool : pools) layers.push_back(build(solved.problem, path, pool));

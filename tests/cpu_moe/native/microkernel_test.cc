@@ -4,8 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "kernels/cpu_moe/codebook.h"
-#include "kernels/cpu_moe/unpack.h"
+#include "kernels/formats/codebook.h"
 #include "tests/cpu_moe/native/paths.h"
 #include "tests/cpu_moe/native/problem.h"
 #include "tests/golden/compare.h"
@@ -23,7 +22,7 @@ struct Strip {
 
   Values row(int index) const {
     std::vector<float> weights(depth);
-    unpack_row(format, code, bytes.data(), depth, index, weights.data());
+    find_path("scalar").of(format).unpack(bytes.data(), code, depth, index, weights.data());
     return {weights.begin(), weights.begin() + columns};
   }
 };

@@ -1,10 +1,10 @@
 // The paths beyond AVX2, compiled against x86_model.h.
-#include "kernels/cpu_moe/cpu.h"
+#include "kernels/base/cpu/isa.h"
 #include "tests/cpu_moe/native/dot_model.h"
 #include "tests/cpu_moe/native/paths.h"
 #include "tests/cpu_moe/native/problem.h"
 
-namespace moekit::cpu_moe {
+namespace moekit::cpu_matmul {
 
 // The build renames each file's installer.
 void modelled_amx(Microkernels&);
@@ -12,13 +12,16 @@ void modelled_avx512_bf16(Microkernels&);
 void modelled_avx512_vnni(Microkernels&);
 void modelled_avx_vnni(Microkernels&);
 
-}  // namespace moekit::cpu_moe
+}  // namespace moekit::cpu_matmul
 
 namespace moekit::testing {
 namespace {
 
 Path modelled(const char* name, std::initializer_list<void (*)(Microkernels&)> installers) {
-  Path path{name, lacks_avx2(), {}};
+  Path path{{name, Simd::kAvx2, ""}, {}};
+  for (const Path& real : paths()) {
+    if (real.name == "avx2") path.obstacle = real.obstacle;
+  }
   if (path.obstacle.empty()) {
     for (auto install : installers) install(path.kernels);
   }
@@ -32,7 +35,7 @@ const std::vector<Path>& tested_paths() {
       modelled("amx", {modelled_avx512_vnni, modelled_avx512_bf16, modelled_amx}),
       modelled("avx512_bf16", {modelled_avx512_vnni, modelled_avx512_bf16}),
       modelled("avx512_vnni", {modelled_avx512_vnni}),
-      modelled("avx_vnni", {install_avx2, modelled_avx_vnni}),
+      modelled("avx_vnni", {modelled_avx_vnni}),
   };
   return all;
 }

@@ -1,11 +1,12 @@
 // Runs one test body on every code path, as a test of its own for each.
 #pragma once
 
-#include "kernels/cpu_moe/registry.h"
+#include "kernels/cpu_moe/layer.h"
 #include "tests/tools/check.h"
 
 namespace moekit::testing {
 
+using namespace cpu_matmul;
 using namespace cpu_moe;
 
 // Defined by real_paths.cc or modelled_paths.cc, whichever the test links.
@@ -22,10 +23,9 @@ inline bool add_path_tests(const std::string& name, std::function<void(const Pat
 }
 
 inline bool add_format_tests(const std::string& name, void (*body)(const Path&, Format)) {
-  const char* const names[] = {"bf16", "int8", "int4", "group4"};
-  static_assert(std::size(names) == kFormats);
   for (int i = 0; i < kFormats; ++i) {
-    add_path_tests(name + "/" + names[i], [=](const Path& path) { body(path, Format(i)); });
+    add_path_tests(name + "/" + kFormatRows[i].name,
+                   [=](const Path& path) { body(path, Format(i)); });
   }
   return true;
 }

@@ -9,7 +9,7 @@
 #include <numeric>
 #include <thread>
 
-#include "kernels/cpu_moe/ceilings.h"
+#include "kernels/cpu_matmul/ceilings.h"
 #include "tests/cpu_moe/native/problem.h"
 #include "tests/tools/check.h"
 
@@ -19,31 +19,31 @@ namespace {
 using namespace cpu_moe;
 using namespace std::chrono_literals;
 
-void check_each_index_runs_once(ThreadPool& pool, int count) {
-  std::vector<int> runs(count), by_seat(pool.threads());
-  pool.for_each(count, [&](int64_t index, int seat) {
+void check_each_index_runs_once(Pool& pool, int count) {
+  std::vector<int> runs(count), by_thread(pool.threads());
+  Pool::Lease(pool).for_each(count, [&](int64_t index, int thread) {
     ++runs[index];
-    ++by_seat.at(seat);
+    ++by_thread.at(thread);
     // On few cores the caller would otherwise finish before any worker is scheduled.
     if (index == 1) std::this_thread::yield();
   });
   CHECK(std::count(runs.begin(), runs.end(), 1) == count);
-  CHECK(std::accumulate(by_seat.begin(), by_seat.end(), 0) == count);
+  CHECK(std::accumulate(by_thread.begin(), by_thread.end(), 0) == count);
 }
 
-// Runs `body` on every seat, by holding the job open until all have come.
+// Runs `body` on every thread, by holding the job open until all have come.
 template <typename Body>
-void run_on_every_seat(Pool& pool, Body body) {
+void run_on_every_thread(Pool& pool, Body body) {
   std::atomic<int> arrived{0};
   const auto deadline = std::chrono::steady_clock::now() + 200s;
-  pool.run([&](int seat) {
-    body(seat);
+  Pool::Lease(pool).run([&](int thread) {
+    body(thread);
     ++arrived;
     while (arrived < pool.threads() && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(20us);
     }
   });
-  CHECK(arrived == pool.threads(), arrived.load(), " of ", pool.threads(), " seats came");
+  CHECK(arrived == pool.threads(), arrived.load(), " of ", pool.threads(), " threads came");
 }
 
 void on_threads(int count, const std::function<void(int)>& body) {
@@ -65,7 +65,7 @@ TEST(no_wake_up_is_lost_as_workers_fall_asleep) {
   // Pauses on both sides of the millisecond for which workers stay awake.
   for (int job = 0; job < 100; ++job) {
     std::this_thread::sleep_for(job * 20us);
-    run_on_every_seat(pool, [&](int seat) { ++jobs[seat]; });
+    run_on_every_thread(pool, [&](int thread) { ++jobs[thread]; });
   }
   CHECK(jobs == std::vector<int>(pool.threads(), 100));
 }
@@ -74,8 +74,8 @@ TEST(a_job_outlasts_its_slowest_worker) {
   Pool pool(2);
   std::atomic<bool> started{false};
   bool finished = false;
-  pool.run([&](int seat) {
-    if (seat == 0) {
+  Pool::Lease(pool).run([&](int thread) {
+    if (thread == 0) {
       while (!started) std::this_thread::sleep_for(20us);
     } else {
       started = true;
@@ -84,6 +84,28 @@ TEST(a_job_outlasts_its_slowest_worker) {
     }
   });
   CHECK(finished);
+}
+
+TEST(a_team_passes_its_barriers_with_more_threads_than_cores) {
+  for (const int threads : {1, 2, 3, 4 * int(std::thread::hardware_concurrency())}) {
+    Pool pool(threads);
+    for (int job = 0; job < 3; ++job) {
+      // The last job starts with the workers asleep.
+      std::this_thread::sleep_for(job * 2ms);
+      std::vector<int> runs(40), sizes(threads), wrong(threads);
+      int rounds_checked = 0;
+      Pool::Lease(pool).run_team([&](Team& team) {
+        sizes[team.thread] = team.size;
+        for (int count = 0; count <= 40; ++count) {
+          team.for_each(count, [&](int64_t index) { ++runs[index]; });
+          for (int i = 0; i < count; ++i) wrong[team.thread] += runs[i] != count - i;
+          team.barrier([&] { ++rounds_checked; });
+        }
+      });
+      CHECK(sizes == std::vector<int>(threads, threads) && wrong == std::vector<int>(threads));
+      CHECK(rounds_checked == 41);
+    }
+  }
 }
 
 TEST(pools_may_end_at_any_moment) {
@@ -109,8 +131,9 @@ TEST(a_lease_has_the_scratch_to_itself) {
 }
 
 TEST(callers_share_layers_and_a_pool) {
-  const auto pool = std::make_shared<Pool>(std::vector<Seat>{{0, {}}, {1, {}}, {0, {}}, {1, {}}},
-                                           std::vector<int>{kAnyNode, kAnyNode});
+  const auto pool =
+      std::make_shared<Pool>(std::vector<Placement>{{0, {}}, {1, {}}, {0, {}}, {1, {}}},
+                             std::vector<int>{kAnyNode, kAnyNode});
   std::vector<Problem> problems;
   std::vector<std::unique_ptr<Layer>> layers;
   std::vector<Values> expected;
@@ -134,7 +157,8 @@ TEST(workers_are_pinned_and_the_caller_is_not) {
   sched_getaffinity(0, sizeof before, &before);
   const int cpu = sched_getcpu(), absent_cpu = 100000;
   Pool pool({{0, {cpu}}, {0, {cpu}}, {0, {absent_cpu}}}, {kAnyNode});
-  run_on_every_seat(pool, [&](int seat) { sched_getaffinity(0, sizeof before, &seen[seat]); });
+  run_on_every_thread(pool,
+                      [&](int thread) { sched_getaffinity(0, sizeof before, &seen[thread]); });
   CHECK(CPU_COUNT(&seen[1]) == 1 && CPU_ISSET(cpu, &seen[1]));
   CHECK(CPU_EQUAL(&seen[0], &before) && CPU_EQUAL(&seen[2], &before));
 }
@@ -146,7 +170,7 @@ TEST(a_child_forked_in_mid_job_gets_new_workers) {
   Pool pool(3);
   std::promise<void> leased, forked;
   // Once every worker has been in a job, none is still starting up inside the allocator.
-  run_on_every_seat(pool, [](int) {});
+  run_on_every_thread(pool, [](int) {});
   std::thread holder([&, done = forked.get_future()] {
     Pool::Lease lease(pool);
     leased.set_value();
@@ -156,7 +180,7 @@ TEST(a_child_forked_in_mid_job_gets_new_workers) {
   const pid_t child = fork();
   if (child == 0) {
     alarm(200);
-    _exit(thrown<Failure>([&] { run_on_every_seat(pool, [](int) {}); }) != "nothing was thrown");
+    _exit(thrown<Failure>([&] { run_on_every_thread(pool, [](int) {}); }) != "nothing was thrown");
   }
   forked.set_value();
   holder.join();
@@ -172,7 +196,7 @@ TEST(a_refused_allocation_leaves_the_pool_usable) {
   check_each_index_runs_once(pool, 50);
 }
 
-TEST(impossible_seatings_are_refused) {
+TEST(impossible_placements_are_refused) {
   CHECK_THROWS(std::invalid_argument, "threads", Pool(0));
   CHECK_THROWS(std::invalid_argument, "node", Pool({{0, {}}}, {kAnyNode, kAnyNode}));
   CHECK_THROWS(std::invalid_argument, "node", Pool({{0, {}}, {1, {}}}, {kAnyNode}));

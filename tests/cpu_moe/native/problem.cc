@@ -157,9 +157,11 @@ std::unique_ptr<Layer> build(const Problem& p, const Path& path, std::shared_ptr
   }
   const Guarded gate(p.gate_bias, Dtype::kFloat32), up(p.up_bias, Dtype::kFloat32);
   const Guarded down(p.down_bias, Dtype::kFloat32);
-  layer->set_biases(p.gate_bias.empty() ? nullptr : gate.data<float>(),
-                    p.up_bias.empty() ? nullptr : up.data<float>(),
-                    p.down_bias.empty() ? nullptr : down.data<float>());
+  const float* const biases[] = {p.gate_bias.empty() ? nullptr : gate.data<float>(),
+                                 p.up_bias.empty() ? nullptr : up.data<float>(),
+                                 p.down_bias.empty() ? nullptr : down.data<float>()};
+  layer->gate_up.set_bias(biases);
+  layer->down.set_bias(biases + 2);
   return layer;
 }
 
@@ -189,7 +191,9 @@ std::vector<Weights> unpacked(const Layer& layer) {
   std::vector<Weights> experts;
   for (int slot = 0; slot < layer.spec.experts; ++slot) {
     const Guarded gate(bytes), up(bytes), down(bytes);
-    layer.unpack(slot, gate.data<float>(), up.data<float>(), down.data<float>());
+    float* const targets[] = {gate.data<float>(), up.data<float>(), down.data<float>()};
+    layer.gate_up.unpack(slot, targets);
+    layer.down.unpack(slot, targets + 2);
     experts.push_back(
         {gate.values(Dtype::kFloat32), up.values(Dtype::kFloat32), down.values(Dtype::kFloat32)});
   }
@@ -201,7 +205,8 @@ std::vector<uint8_t> exported(const Layer& layer) {
   for (int slot = 0; slot < layer.spec.experts; ++slot) {
     const size_t gate_up = layer.gate_up.expert_bytes(), both = gate_up + layer.down.expert_bytes();
     const Guarded expert(both);
-    layer.export_expert(slot, expert.data(), expert.data() + gate_up);
+    layer.gate_up.export_expert(slot, expert.data());
+    layer.down.export_expert(slot, expert.data() + gate_up);
     bytes.insert(bytes.end(), expert.data(), expert.data() + both);
   }
   return bytes;

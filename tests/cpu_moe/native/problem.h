@@ -33,18 +33,18 @@ struct Shape {
 };
 
 // The seed also picks the types, activation and biases. group4's sides are rounded up to 32.
-Problem random_problem(cpu_moe::Format format, Shape shape, uint32_t seed);
+Problem random_problem(Format format, Shape shape, uint32_t seed);
 // A case of //golden/expert_layer, with its expert map applied. `y` gets its result.
-Problem golden_problem(cpu_moe::Format format, const std::string& name, Values& y);
+Problem golden_problem(Format format, const std::string& name, Values& y);
 
 std::unique_ptr<cpu_moe::Layer> build(const Problem& problem, const cpu_moe::Path& path,
-                                      std::shared_ptr<cpu_moe::Pool> pool);
+                                      std::shared_ptr<Pool> pool);
 // `call` brings the tiling and max_len. Every argument lies in guarded memory.
 Values run(const cpu_moe::Layer& layer, const Problem& problem, cpu_moe::Call call = {});
 
 std::vector<Weights> unpacked(const cpu_moe::Layer& layer);
 std::vector<uint8_t> exported(const cpu_moe::Layer& layer);
-double activated(cpu_moe::Activation activation, double gate, double up);
+double activated(Activation activation, double gate, double up);
 Values reference(const Problem& problem, const std::vector<Weights>& experts);
 
 // Describes how `y` misses the tolerance for a reference on the unpacked or the original weights.
@@ -53,6 +53,6 @@ std::string inaccuracy(const Problem& problem, const Values& y, const Values& ex
 bool same_bits(const Values& a, const Values& b);
 
 // A table that reaches both ends of group4's range.
-cpu_moe::GroupCode group_code(Dtype scale_type);
+GroupCode group_code(Dtype scale_type);
 
 }  // namespace moekit::testing

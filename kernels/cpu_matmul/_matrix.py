@@ -1,0 +1,76 @@
+"""A weight matrix, packed for the CPU."""
+
+import torch
+
+from moekit.kernels._native import cpu_matmul as _native
+from moekit.kernels.base.cpu import CpuPool, find_isa, pool_or_default
+from moekit.kernels.base.torch import ops
+from moekit.kernels.base.torch.checks import address, check_choice, check_cpu_tensor
+from moekit.kernels.formats import DTYPE_CODES, FLOAT_PACKED_FORMATS, WEIGHT_FORMATS
+
+MAX_SIDE: int = _native.MAX_SIDE
+
+ops.define(
+    "packed_product(Tensor matrix, Tensor x, int rows) -> Tensor",
+    lambda matrix, x, rows: matrix._multiply(x),
+    lambda x, rows: x.new_empty((*x.shape[:-1], rows)),
+)
+
+
+def packed_bytes(format: str, rows: int, columns: int, parts: int = 1) -> int:
+    """The size of `parts` matrices that are packed together, as gate and up are."""
+    return int(_native.packed_bytes(WEIGHT_FORMATS[format].code, rows, columns, parts))
+
+
+class PackedMatrix:
+    """Packs a `[rows, columns]` weight. Calling it gives `x @ weight.T` in the dtype of `x`."""
+
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        format: str,
+        *,
+        pool: CpuPool | None = None,
+        isa: str | None = None,
+    ) -> None:
+        check_choice("format", format, FLOAT_PACKED_FORMATS)
+        check_cpu_tensor("weight", weight)
+        if weight.dim() != 2:
+            raise ValueError(f"weight must be a matrix, got shape {list(weight.shape)}")
+        self.format, self.shape, self.pool = format, weight.shape, pool_or_default(pool)
+        code = WEIGHT_FORMATS[format].code
+        self.native = _native.Matrix(code, *self.shape, find_isa(isa).name, self.pool.native)
+        self._handle = ops.new_handle(self)
+        weight = weight.contiguous()
+        if not self.native.pack(
+            (address("weight", weight), DTYPE_CODES[weight.dtype], self.shape[1])
+        ):
+            raise ValueError("weight has a value that is not finite")
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            y: torch.Tensor = torch.ops.moekit.packed_product(
+                self._handle, x.detach(), self.shape[0]
+            )
+        else:
+            y = self._multiply(x)
+        if torch.is_grad_enabled() and x.requires_grad:
+            y = ops.NoGradient.apply("a packed matrix has no gradient", y, x)
+        return y
+
+    def _multiply(self, x: torch.Tensor) -> torch.Tensor:
+        check_cpu_tensor("x", x)
+        rows, columns = self.shape
+        if x.shape[-1:] != (columns,):
+            raise ValueError(f"x must have shape [..., {columns}], got {list(x.shape)}")
+        x, y = x.contiguous(), x.new_empty((*x.shape[:-1], rows))
+        if x.numel():
+            source = address("x", x), DTYPE_CODES[x.dtype], columns
+            self.native.multiply(source, x.numel() // columns, y.data_ptr())
+        return y
+
+    def dequantize(self) -> torch.Tensor:
+        """The weights that the product really computes with, in float32."""
+        weight = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        self.native.unpack(0, [weight.data_ptr()])
+        return weight

@@ -1,0 +1,29 @@
+// Fills in a path's table.
+#pragma once
+
+#include "kernels/cpu_matmul/isa/epilogue.h"
+#include "kernels/cpu_matmul/isa/formats/bf16.h"
+#include "kernels/cpu_matmul/isa/formats/group4.h"
+#include "kernels/cpu_matmul/isa/formats/int4.h"
+#include "kernels/cpu_matmul/isa/formats/int8.h"
+#include "kernels/cpu_matmul/isa/read.h"
+#include "kernels/cpu_matmul/isa/row_major.h"
+
+namespace moekit::cpu_matmul {
+namespace {
+
+template <typename Isa>
+void install_all(Microkernels& kernels) {
+#define WEIGHT_FORMAT(id, ...) \
+  install_format<Isa>(kernels_for(kernels, Format::id), FormatTag<Format::id>{});
+#include "kernels/formats/weight_formats.def"
+#undef WEIGHT_FORMAT
+  kernels.dot_rows = dot_rows;
+  kernels.activate = activate;
+  kernels.combine = combine;
+  kernels.store = store_token;
+  kernels.read = read_span;
+}
+
+}  // namespace
+}  // namespace moekit::cpu_matmul

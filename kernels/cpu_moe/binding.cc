@@ -1,0 +1,152 @@
+#include "kernels/cpu_matmul/binding.h"
+
+#include <cstring>
+#include <optional>
+
+#include "kernels/base/torch/dlpack.h"
+#include "kernels/cpu_moe/forward.h"
+
+namespace moekit::cpu_moe {
+namespace {
+
+// x, out, dtype, tokens, top_k, ids, ids_are_64_bit, weights, weight_type, accumulate, max_len.
+using Arguments =
+    std::tuple<uintptr_t, uintptr_t, int, int64_t, int, uintptr_t, bool, uintptr_t, int, bool, int>;
+
+Call make_call(const Arguments& arguments, const Tiling& tiling) {
+  const auto [x, out, dtype, tokens, top_k, ids, wide, weights, weight_type, accumulate, max_len] =
+      arguments;
+  const Routing routing{tokens, top_k, at(ids), wide, at(weights), Dtype(weight_type)};
+  return {at(x), at(out), Dtype(dtype), routing, accumulate, max_len, tiling};
+}
+
+// A call that a CUDA stream can make: no GIL, and no exception to throw to.
+struct HostCall {
+  const std::shared_ptr<const Layer> layer;
+  const Call call;
+  std::mutex mutex{};
+  std::exception_ptr error{};
+
+  static void run(void* self) { static_cast<HostCall*>(self)->run(); }
+
+  void run() noexcept {
+    try {
+      forward(*layer, call);
+    } catch (...) {
+      // All ones is NaN in every float type.
+      std::memset(call.out, 0xff, call.routing.tokens * layer->spec.hidden * size_of(call.dtype));
+      const std::lock_guard lock(mutex);
+      error = std::current_exception();
+    }
+  }
+
+  void check() {
+    const std::lock_guard lock(mutex);
+    if (error) std::rethrow_exception(std::exchange(error, nullptr));
+  }
+};
+
+std::optional<Dtype> float_type(const TensorView& view) {
+  if (view.code == TensorView::kFloat && view.bits == 32) return Dtype::kFloat32;
+  if (view.code == TensorView::kFloat && view.bits == 16) return Dtype::kFloat16;
+  if (view.code == TensorView::kBfloat && view.bits == 16) return Dtype::kBfloat16;
+  return std::nullopt;
+}
+
+// Only plain, valid calls are recognised. All others go through _call.py, which names the fault.
+bool read_call(const TensorReader& reader, Call& call, int hidden, PyObject* x_object,
+               PyObject* ids_object, PyObject* weights_object, PyObject* out_object) {
+  TensorView x, ids, weights, out;
+  if (!reader.read(x_object, x) || !reader.read(ids_object, ids) ||
+      !reader.read(weights_object, weights) || !reader.read(out_object, out)) {
+    return false;
+  }
+  const int64_t top_k = ids.shape[ids.axes - 1];
+  if (!float_type(x) || float_type(out) != float_type(x) || !float_type(weights) ||
+      ids.code != TensorView::kInt || (ids.bits != 32 && ids.bits != 64) ||
+      x.shape[x.axes - 1] != hidden || !out.has_shape_of(x) || !ids.has_shape_of(x, 1) ||
+      !weights.has_shape_of(ids) || top_k > INT32_MAX) {
+    return false;
+  }
+  call.x = x.data + x.byte_offset;
+  call.out = out.data + out.byte_offset;
+  call.dtype = *float_type(x);
+  call.routing = {x.plain_size() / hidden,
+                  int(top_k),
+                  ids.data + ids.byte_offset,
+                  ids.bits == 64,
+                  weights.data + weights.byte_offset,
+                  *float_type(weights)};
+  return true;
+}
+
+// Returns a function of (x, ids, weights, out, accumulate) that runs the layer and returns true, or
+// does nothing and returns false.
+py::cpp_function direct_call(std::shared_ptr<const Layer> layer, py::handle tensor_type,
+                             int max_len, const Tiling& tiling) {
+  return [=, reader = TensorReader(tensor_type.ptr())](
+             py::handle x, py::handle ids, py::handle weights, py::handle out, bool accumulate) {
+    Call call{nullptr, nullptr, {}, {}, accumulate, max_len, tiling};
+    if (!read_call(reader, call, layer->spec.hidden, x.ptr(), ids.ptr(), weights.ptr(),
+                   out.ptr())) {
+      return false;
+    }
+    py::gil_scoped_release released;
+    forward(*layer, call);
+    return true;
+  };
+}
+
+std::shared_ptr<Layer> make_layer(int format, int experts, int hidden, int intermediate,
+                                  int activation, const std::array<int, 16>& table, int scale_type,
+                                  const std::string& isa, std::shared_ptr<Pool> pool,
+                                  uintptr_t gate_up, uintptr_t down) {
+  LayerSpec spec{Format(format), experts, hidden, intermediate, Activation(activation), {}};
+  for (int i = 0; i < 16; ++i) spec.code.levels[i] = table[i] + kGroup4Zero;
+  spec.code.scale_type = Dtype(scale_type);
+  return std::make_shared<Layer>(spec, find_path(isa), pool, at<uint8_t>(gate_up),
+                                 at<uint8_t>(down));
+}
+
+template <typename Source>
+void pack(Layer& layer, int expert, const std::array<Source, 3>& sources) {
+  layer.pack(expert, matrix_at(sources[0]), matrix_at(sources[1]), matrix_at(sources[2]));
+}
+
+}  // namespace
+
+void bind(py::module_ m) {
+  m.def("make_layer", &make_layer, WithoutGil());
+
+  py::class_<Tiling>(m, "Tiling")
+      .def(py::init<int, int, int, int, int, int, int>())
+      .def_readonly("m_block", &Tiling::m_block)
+      .def_readonly("k_block", &Tiling::k_block)
+      .def_readonly("prefill_min_tokens", &Tiling::prefill_min_tokens);
+
+  py::class_<HostCall>(m, "HostCall")
+      .def(py::init([](std::shared_ptr<Layer> layer, const Arguments& arguments, Tiling tiling) {
+        return new HostCall{layer, make_call(arguments, tiling)};
+      }))
+      .def_static("function",
+                  [] { return reinterpret_cast<uintptr_t>((void (*)(void*))HostCall::run); })
+      .def("argument", [](HostCall& call) { return reinterpret_cast<uintptr_t>(&call); })
+      .def("check", &HostCall::check);
+
+  py::class_<Layer, std::shared_ptr<Layer>>(m, "Layer")
+      .def("isa", [](const Layer& layer) { return layer.path.name; })
+      .def_readonly("gate_up", &Layer::gate_up)
+      .def_readonly("down", &Layer::down)
+      .def("direct_call", &direct_call)
+      .def("resolve", [](const Layer& layer, Tiling tiling) { return resolve(tiling, layer); })
+      .def("pack_floats", &pack<FloatSource>, WithoutGil())
+      .def("pack_groups", &pack<GroupSource>, WithoutGil())
+      .def(
+          "forward",
+          [](const Layer& layer, const Arguments& arguments, const Tiling& tiling) {
+            forward(layer, make_call(arguments, tiling));
+          },
+          WithoutGil());
+}
+
+}  // namespace moekit::cpu_moe
