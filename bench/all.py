@@ -3,14 +3,12 @@
 Each runs in a process of its own, and one that fails does not stop the rest.
 """
 
-import dataclasses
 import importlib.util
 import shlex
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -30,45 +28,35 @@ _output = options.define_output()
 
 _DEFAULT_OUTPUT = Path("results.jsonl")
 _VERDICTS = {0: "done", 1: "WRONG RESULT", 2: "REFUSED"}
-
-
-def _lacks_gpu() -> str | None:
-    if not torch.cuda.is_available():
-        return "needs a CUDA GPU"
-    return None if importlib.util.find_spec("triton") else "needs Triton"
-
-
-def _lacks_distributed() -> str | None:
-    return None if torch.distributed.is_available() else "needs torch.distributed"
-
-
-def _lacks_model() -> str | None:
-    return None if _MODEL.value else "needs a checkpoint; give --model"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Run:
-    benchmark: str
-    arguments: tuple[str, ...] = ()
-    obstacle: Callable[[], str | None] = lambda: None
-
-
 _RUNS = (
-    _Run("cpu_moe"),
-    _Run("gpu_moe", ("--mode=sync-probe",), _lacks_gpu),
-    _Run("gpu_moe", ("--mode=dispatch",), _lacks_gpu),
-    _Run("gpu_moe", ("--mode=layer",), _lacks_gpu),
-    _Run("sparse_kv", ("--device=cpu",)),
-    _Run("sparse_kv", ("--device=cuda",), _lacks_gpu),
-    _Run("all_reduce", ("--mode=sweep",), _lacks_distributed),
-    _Run("all_reduce", ("--mode=layer",), _lacks_distributed),
-    _Run("all_reduce", ("--mode=training",), _lacks_distributed),
-    _Run("all_reduce", ("--mode=kernels", "--device=cpu")),
-    _Run("all_reduce", ("--mode=kernels", "--device=cuda"), _lacks_gpu),
-    _Run("quality", (), _lacks_model),
-    _Run("model", (), _lacks_model),
+    "cpu_moe",
+    "gpu_moe --mode=sync-probe",
+    "gpu_moe --mode=dispatch",
+    "gpu_moe --mode=layer",
+    "sparse_kv --device=cpu",
+    "sparse_kv --device=cuda",
+    "all_reduce --mode=sweep",
+    "all_reduce --mode=layer",
+    "all_reduce --mode=training",
+    "all_reduce --mode=kernels --device=cpu",
+    "all_reduce --mode=kernels --device=cuda",
+    "quality",
+    "model",
 )
-_NAMES = list(dict.fromkeys(run.benchmark for run in _RUNS))
+_NAMES = list(dict.fromkeys(run.split()[0] for run in _RUNS))
+_NEED_A_MODEL = ("quality", "model")
+
+
+def _obstacle(benchmark: str, arguments: list[str]) -> str | None:
+    if benchmark == "gpu_moe" or "--device=cuda" in arguments:
+        if not torch.cuda.is_available():
+            return "needs a CUDA GPU"
+        return None if importlib.util.find_spec("triton") else "needs Triton"
+    if benchmark == "all_reduce" and "--mode=kernels" not in arguments:
+        return None if torch.distributed.is_available() else "needs torch.distributed"
+    if benchmark in _NEED_A_MODEL and not _MODEL.value:
+        return "needs a checkpoint; give --model"
+    return None
 
 
 def _extra_flags() -> dict[str, list[str]]:
@@ -101,18 +89,18 @@ def main(argv: list[str]) -> int:
     if not _LIST.value:
         Recorder("all", output)  # Refuses a bad path once, not in every benchmark.
     rows, statuses = [], []
-    for run in (run for run in _RUNS if run.benchmark in chosen):
-        model = [f"--model={_MODEL.value}"] if _MODEL.value and run.obstacle is _lacks_model else []
-        arguments = [*run.arguments, *model, *extra[run.benchmark]]
-        title = shlex.join([run.benchmark, *arguments])
-        if obstacle := run.obstacle():
+    for benchmark, *own in (run.split() for run in _RUNS if run.split()[0] in chosen):
+        model = [f"--model={_MODEL.value}"] if _MODEL.value and benchmark in _NEED_A_MODEL else []
+        arguments = [*own, *model, *extra[benchmark]]
+        title = shlex.join([benchmark, *arguments])
+        if obstacle := _obstacle(benchmark, own):
             rows.append([title, f"skipped: {obstacle}"])
         elif _LIST.value:
             rows.append([title, "would run"])
         else:
             print(f"\n== {title}", flush=True)
             start = time.perf_counter()
-            statuses.append(status := _execute(run.benchmark, arguments, output))
+            statuses.append(status := _execute(benchmark, arguments, output))
             verdict = _VERDICTS.get(status, f"FAILED with status {status}")
             rows.append([title, verdict, display.duration(time.perf_counter() - start)])
     print("\n" + display.table(["benchmark", "outcome", "time" if statuses else ""], rows, left=2))

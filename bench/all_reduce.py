@@ -9,16 +9,17 @@ Starts --ranks local ranks on loopback or, under torchrun, joins its ranks. --mo
   model     the cost model's prediction for 8 to 256 ranks
 """
 
+import dataclasses
 import math
 
 from absl import flags
 
 from moekit import _cli
 from moekit.bench.collectives import cost_model, kernels, launch, layer, sweep, training
-from moekit.bench.collectives.team import Team
+from moekit.bench.collectives.ranks import Ranks
 from moekit.bench.harness import options
 from moekit.bench.harness.devices import Device
-from moekit.bench.harness.records import Recorder
+from moekit.bench.harness.runner import Runner
 from moekit.bench.harness.timing import Schedule
 from moekit.bench.shapes import SHAPES
 from moekit.kernels.collectives.planning import ALGORITHMS
@@ -68,30 +69,28 @@ def main(argv: list[str]) -> None:
     if mode == "model":
         if _OUTPUT():
             raise _cli.UsageError("--mode=model measures nothing, so it has no records to --output")
-        print(cost_model.table([_model(rate) for rate in _link_rates()], counts))
+        rates = [1, 10, 25, 100] if _LINK.value is None else [_LINK.value]
+        print(cost_model.table([_model(rate) for rate in rates], counts))
         return
     if mode == "kernels":
-        device = Device(_DEVICE.value)
-        kernels.run(device, Recorder("all_reduce", _OUTPUT(), device), _SCHEDULE(), counts, formats)
+        schedule = dataclasses.replace(_SCHEDULE(), cold_cache=True)
+        runner = Runner("all_reduce", _OUTPUT(), schedule, Device(_DEVICE.value))
+        kernels.run(runner, counts, formats)
         return
 
     def run_rank(device: Device) -> None:
-        team = Team(device, _SCHEDULE(), _OUTPUT())
+        ranks = Ranks(_OUTPUT(), _SCHEDULE(), device)
         if mode == "sweep":
             model = None if _LINK.value is None else _model(_LINK.value)
-            sweep.run(team, counts, formats, _ALGORITHM.value, model)
+            sweep.run(ranks, counts, formats, _ALGORITHM.value, model)
         elif mode == "layer":
-            layer.run(team, _SHAPE.value, tokens, formats)
+            layer.run(ranks, _SHAPE.value, tokens, formats)
         else:
-            training.run(team, formats)
-        team.finish()
+            training.run(ranks, formats)
+        ranks.finish()
 
     backend = _BACKEND.value or ("nccl" if _DEVICE.value == "cuda" else "gloo")
     launch.run(run_rank, _RANKS.value, _DEVICE.value, backend, _TIMEOUT.value)
-
-
-def _link_rates() -> list[float]:
-    return [1, 10, 25, 100] if _LINK.value is None else [_LINK.value]
 
 
 if __name__ == "__main__":

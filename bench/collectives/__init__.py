@@ -1,1 +1,1 @@
-"""The modes of //bench:all_reduce."""
+"""The modes of `moekit bench all_reduce`."""

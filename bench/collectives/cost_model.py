@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from moekit.bench.harness import display
+from moekit.bench.harness import display, tables
 from moekit.kernels.collectives import planning
 
 _RANK_COUNTS = (8, 16, 32, 64, 128, 256)
@@ -34,6 +34,9 @@ def kib_or_mib(count: int) -> str:
     """The size of `count` values in bf16."""
     kib = count // 512
     return f"{kib} KiB" if kib % 1024 else f"{kib // 1024} MiB"
+
+
+SIZE = {"size": tables.column("size_kib", lambda kib: kib_or_mib(512 * kib))}
 
 
 def table(models: list[Model], counts: list[int]) -> str:

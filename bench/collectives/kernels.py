@@ -1,45 +1,33 @@
 """The fused passes alone, as one of eight ranks runs them, against a plain copy."""
 
-import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moekit._cli import UsageError, WrongResult
-from moekit.bench.collectives.cost_model import kib_or_mib
-from moekit.bench.harness import ceilings, display, machine
-from moekit.bench.harness.devices import Device
-from moekit.bench.harness.records import Recorder
-from moekit.bench.harness.timing import Contender, Schedule, measure
-from moekit.golden import quant_all_reduce as golden
+from moekit._cli import UsageError
+from moekit.bench.collectives.cost_model import SIZE, kib_or_mib
+from moekit.bench.harness import ceilings, machine, tables
+from moekit.bench.harness.runner import Implementation, Runner, Verdict
+from moekit.bench.harness.schema import COPY, OURS
+from moekit.bench.harness.tables import column
+from moekit.bench.harness.timing import TimedCall
+from moekit.golden import collectives as golden
 from moekit.golden.arrays import Array, to_numpy
 from moekit.golden.compare import EXACT, compare
 from moekit.kernels.collectives import codec
-from moekit.kernels.collectives.wire_formats import (
-    BLOCK,
-    FORMATS,
-    SCALE_BYTES,
-    new_packets,
-    round_up,
-)
+from moekit.kernels.collectives.wire_formats import BLOCK, FORMATS, SCALE_BYTES, new_packets
 
 _RANKS = 8
 # Blocks are independent, and this many of each row, from the first to the last, are checked.
 _CHECKED_BLOCKS = 64
 
 
-class _Pass(NamedTuple):
-    call: Callable[[], None]
-    nbytes: int
-    sample: Callable[[], Array]
-    expected: Array
-
-
-def _passes(format: str, x: Tensor) -> dict[str, _Pass]:
+def _passes(format: str, x: Tensor, settings: dict[str, Any]) -> list[Implementation]:
     """In the order in which they must first run."""
     width, wire = x.shape[1], FORMATS[format]
     packets, target = new_packets(_RANKS, width, x.device), new_packets(1, width, x.device)
@@ -57,29 +45,44 @@ def _passes(format: str, x: Tensor) -> dict[str, _Pass]:
     def packed(values: Array) -> Array:
         return np.hstack([part.view(np.uint8) for part in golden.quantize(values, format)])
 
+    def one_pass(
+        name: str, call: Callable[[], None], nbytes: int, got: Callable[[], Array], wanted: Array
+    ) -> Implementation:
+        def check() -> Verdict:
+            call()
+            return Verdict.of(compare(got(), wanted, EXACT))
+
+        # A replay leaves out Python's launch time, which the all-reduce hides behind transfers.
+        timed = TimedCall(call, cuda_graph=x.is_cuda)
+        return Implementation(OURS, check, timed, {"pass": name}, settings, nbytes=nbytes)
+
     codes, scales = golden.quantize(sample(x), format)
     restored = golden.dequantize(codes, scales)
     own_sum = functools.reduce(np.add, restored[1:], sample(x[:1]).astype(np.float32))
-    return {
-        "quantise": _Pass(
+    return [
+        one_pass(
+            "quantise",
             functools.partial(codec.quantize, wire, x, packets, width),
             x.nbytes + packets.nbytes,
             lambda: sample_packets(packets),
             packed(sample(x)),
         ),
-        "dequantise": _Pass(
+        one_pass(
+            "dequantise",
             functools.partial(codec.dequantize, wire, packets, out, width),
             packets.nbytes + out.nbytes,
             lambda: sample(out),
             golden.quant_all_reduce([codes], [scales]),
         ),
-        "reduce": _Pass(
+        one_pass(
+            "reduce",
             functools.partial(codec.reduce, wire, packets, out[0], width),
             packets.nbytes + out[0].nbytes,
             lambda: sample(out[0]),
             golden.quant_all_reduce(list(codes), list(scales)),
         ),
-        "reduce and quantise": _Pass(
+        one_pass(
+            "reduce and quantise",
             functools.partial(
                 codec.reduce_and_quantize, wire, x[0], packets, target, width, skip=0
             ),
@@ -87,12 +90,16 @@ def _passes(format: str, x: Tensor) -> dict[str, _Pass]:
             lambda: sample_packets(target),
             packed(own_sum),
         ),
-    }
+    ]
 
 
-def run(
-    device: Device, recorder: Recorder, schedule: Schedule, counts: list[int], formats: list[str]
-) -> None:
+def _use_device_time(passes: list[Implementation]) -> None:
+    for item in passes:
+        item.timing = item.timing and (item.timing.on_device or item.timing)
+
+
+def run(runner: Runner, counts: list[int], formats: list[str]) -> None:
+    device = runner.device
     if device.is_cpu and max(counts) * 8 > machine.available_memory_bytes():
         raise UsageError(f"{kib_or_mib(max(counts))} does not fit in memory; lower --sizes_kib")
     try:
@@ -100,50 +107,19 @@ def run(
     except ValueError as error:
         raise UsageError(error) from None
     settings = {"kernel": kernel, "threads": torch.get_num_threads() if device.is_cpu else None}
-    schedule = dataclasses.replace(schedule, cold_cache=True)
-    rows = []
     for count in counts:
         generator = torch.Generator(device.device).manual_seed(0)
-        x = torch.empty(
-            _RANKS, round_up(count // _RANKS, BLOCK), dtype=torch.bfloat16, device=device.device
-        )
+        width = math.ceil(count // _RANKS / BLOCK) * BLOCK
+        x = torch.empty(_RANKS, width, dtype=torch.bfloat16, device=device.device)
         x.normal_(generator=generator)
-        probes = ceilings.contenders(ceilings.copy(device))
+        probes = ceilings.copy(device)
         for format in formats:
-            passes = _passes(format, x)
             case = {"mode": "kernels", "size_kib": count // 512, "quant_mode": format}
-            for name, step in passes.items():
-                step.call()
-                if not (verdict := compare(step.sample(), step.expected, EXACT)):
-                    recorder.add(
-                        case=case | {"pass": name},
-                        implementation="moekit",
-                        status="wrong",
-                        reason=str(verdict),
-                    )
-                    raise WrongResult(f"{name} in {format}: {verdict}")
-            contenders = {name: _contender(step, device) for name, step in passes.items()}
-            timings = measure(contenders | probes, schedule, device=device, label=format)
-            limits = ceilings.rates(timings)
-            for name, step in passes.items():
-                timing = timings[name].on_device or timings[name]
-                recorder.add(
-                    case=case | {"pass": name},
-                    implementation="moekit",
-                    settings=settings,
-                    timing=timing,
-                    nbytes=step.nbytes,
-                    error=0.0,
-                    ceilings=limits,
-                )
-                rate, copy = step.nbytes / timing.median / 1e9, limits[ceilings.COPY]
-                cells = display.duration(timing.median), f"{rate:.1f}", f"{copy:.1f}"
-                rows.append([kib_or_mib(count), format, name, *cells, display.percent(rate / copy)])
+            passes = _passes(format, x, settings)
+            runner.run(case, passes, probes=probes, label=format, annotate=_use_device_time)
     print(f"{kernel} kernels on {device.describe()['device_name'] or 'the CPU'}, {_RANKS} packets")
-    header = ["size", "format", "pass", "time", "GB/s", "copy GB/s", "of copy"]
-    print(display.table(header, rows, left=3))
-
-
-def _contender(step: _Pass, device: Device) -> Contender:
-    # A replay leaves out Python's launch time, which the all-reduce hides behind transfers.
-    return Contender(step.call, cuda_graph=not device.is_cpu)
+    copy = column(lambda record: record["ceilings"][COPY], "{:.1f}")
+    names = {**SIZE, "format": column("quant_mode"), "pass": column("pass")}
+    figures = {"time": tables.duration("median_us"), **tables.BANDWIDTH, "copy GB/s": copy}
+    print(tables.table(runner.records, names, figures))
+    runner.finish()

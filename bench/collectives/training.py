@@ -1,5 +1,6 @@
 """A small DDP run, with and without the compression hook: one network learns to copy another."""
 
+import functools
 import zlib
 from typing import Any, NamedTuple
 
@@ -8,7 +9,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from moekit.bench.collectives.team import Result, Team
+from moekit.bench.collectives.ranks import Ranks
+from moekit.bench.harness import tables
+from moekit.bench.harness.runner import Implementation, Verdict
 from moekit.kernels import compression_hook
 
 _STEPS, _REPORT_EVERY = 400, 100
@@ -52,23 +55,31 @@ def fit(
     return Run(losses, zlib.crc32(weights.numpy().data))
 
 
-def run(team: Team, formats: list[str]) -> None:
-    hooks: dict[str, dict[str, Any] | None] = {f"{team.backend} fp32": None}
+def run(ranks: Ranks, formats: list[str]) -> None:
+    hooks: dict[str, dict[str, Any] | None] = {f"{ranks.backend} fp32": None}
     for format in formats:
         hooks[f"moekit {format}"] = {"format": format}
         hooks[f"moekit {format}, no feedback"] = {"format": format, "error_feedback": False}
-    rows, exact = [], None
-    for name, hook in hooks.items():
-        runs = team.gather(fit(None, hook, team.device.device.type, _STEPS))
+    last_losses = []  # The first is that of the uncompressed run.
+
+    def check(hook: dict[str, Any] | None) -> Verdict:
+        runs = ranks.gather(fit(None, hook, ranks.device.device.type, _STEPS))
         losses = runs[0].losses[::_REPORT_EVERY]
-        exact = exact or losses[-1]
-        excess, problem = losses[-1] / exact - 1, None
+        last_losses.append(losses[-1])
+        excess, problem = losses[-1] / last_losses[0] - 1, None
         if len({run.checksum for run in runs}) > 1:
             problem = "the ranks' weights differ"
         elif not excess < _LOSS_MARGIN:
             problem = f"the loss ends {excess:.0%} above the uncompressed run's"
-        case = {"mode": "training", "steps": _STEPS}
-        team.record(case, name, Result(problem, abs(excess), None, None), extra={"losses": losses})
-        rows.append([name, *(f"{loss:.4e}" for loss in losses)])
-    header = ["gradients", *(f"step {step}" for step in range(0, _STEPS + 1, _REPORT_EVERY))]
-    team.show("held-out loss", header, rows, left=1)
+        return Verdict(abs(excess), problem, extra={"wire_bytes": None, "losses": losses})
+
+    def loss_at(step: int) -> tables.Column:
+        return tables.column(lambda record: record["losses"][step // _REPORT_EVERY], "{:.4e}")
+
+    runs = [
+        Implementation(name, functools.partial(check, hook), case=ranks.case)
+        for name, hook in hooks.items()
+    ]
+    ranks.run({"mode": "training", "steps": _STEPS}, runs)
+    figures = {f"step {step}": loss_at(step) for step in range(0, _STEPS + 1, _REPORT_EVERY)}
+    ranks.show("held-out loss", {"gradients": tables.column("implementation")}, figures)

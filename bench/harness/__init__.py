@@ -1,1 +1,1 @@
-"""Timing, ceilings, records and output, shared by all benchmarks."""
+"""The loop that checks, times and records, and all else that the benchmarks share."""

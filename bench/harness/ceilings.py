@@ -11,7 +11,7 @@ from moekit.bench.harness import machine
 from moekit.bench.harness.devices import Device
 from moekit.bench.harness.schema import COPY, READ, peak_name
 from moekit.bench.harness.stats import Timing
-from moekit.bench.harness.timing import Contender
+from moekit.bench.harness.timing import TimedCall
 
 if TYPE_CHECKING:
     from moekit.kernels import CpuPool
@@ -27,11 +27,11 @@ class Probe:
 
     name: str
     work: float
-    contender: Contender
+    call: TimedCall
 
 
-def contenders(probes: Iterable[Probe]) -> dict[Any, Contender]:
-    return {probe: probe.contender for probe in probes}
+def calls(probes: Iterable[Probe]) -> dict[Any, TimedCall]:
+    return {probe: probe.call for probe in probes}
 
 
 def rates(timings: Mapping[Any, Timing]) -> dict[str, float]:
@@ -56,7 +56,7 @@ def cpu_read(pool: "CpuPool") -> list[Probe]:
 
     probe = ReadProbe(pool, uncached_bytes())
     return [
-        Probe(READ, probe.nbytes / 1e9, Contender(functools.partial(probe, variant)))
+        Probe(READ, probe.nbytes / 1e9, TimedCall(functools.partial(probe, variant)))
         for variant in range(probe.variants)
     ]
 
@@ -65,7 +65,7 @@ def cpu_peak(pool: "CpuPool", isa: str, format: str) -> Probe:
     from moekit.kernels.cpu_moe.ceilings import peak_ops
 
     call = functools.partial(peak_ops, pool, isa, format)
-    return Probe(peak_name(isa), call() / 1e12, Contender(call))
+    return Probe(peak_name(isa), call() / 1e12, TimedCall(call))
 
 
 def copy(device: Device, nbytes: int | None = None) -> list[Probe]:
@@ -74,8 +74,8 @@ def copy(device: Device, nbytes: int | None = None) -> list[Probe]:
     source = torch.ones(nbytes // 4, device=device.device)
     target = torch.zeros_like(source)
     # A copy may go through memcpy or a copy engine, and an elementwise kernel is sometimes faster.
-    calls = (lambda: target.copy_(source), lambda: torch.neg(source, out=target))
-    return [Probe(COPY, 2 * source.nbytes / 1e9, Contender(call)) for call in calls]
+    copies = (lambda: target.copy_(source), lambda: torch.neg(source, out=target))
+    return [Probe(COPY, 2 * source.nbytes / 1e9, TimedCall(call)) for call in copies]
 
 
 def matmul(device: Device, dtype: torch.dtype, size: int = 8192) -> Probe:
@@ -84,4 +84,4 @@ def matmul(device: Device, dtype: torch.dtype, size: int = 8192) -> Probe:
         torch.randn(size, size, dtype=dtype, device=device.device) for _ in range(3)
     )
     call = functools.partial(torch.mm, left, right.T, out=product)
-    return Probe(peak_name(str(dtype).removeprefix("torch.")), 2 * size**3 / 1e12, Contender(call))
+    return Probe(peak_name(str(dtype).removeprefix("torch.")), 2 * size**3 / 1e12, TimedCall(call))

@@ -7,6 +7,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUP = Path("/sys/fs/cgroup")
 _SIZE_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30}
@@ -27,10 +29,6 @@ def _values(path: Path | str, key: str, separator: str = ":") -> list[str]:
 
 def _cpuinfo(key: str) -> list[str]:
     return _values("/proc/cpuinfo", key)
-
-
-def _meminfo_bytes(key: str) -> int:
-    return int(_values("/proc/meminfo", key)[0].split()[0]) * 1024
 
 
 def cache_dir() -> Path:
@@ -65,7 +63,7 @@ def cpu_cache_bytes() -> int:
 
 def available_memory_bytes() -> int:
     """What can still be allocated, within the container's limit if there is one."""
-    available = _meminfo_bytes("MemAvailable")
+    available = int(psutil.virtual_memory().available)
     for limit_file, stat_file, used_key in (
         ("memory.max", "memory.stat", "anon"),
         ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -82,7 +80,7 @@ def describe_machine() -> dict[str, Any]:
         "system_name": platform.system(),
         "node_name": platform.node(),
         "cpu_model": (_cpuinfo("model name") or [platform.machine()])[0],
-        "memory_size_GB": round(_meminfo_bytes("MemTotal") / 2**30, 2),
+        "memory_size_GB": round(psutil.virtual_memory().total / 2**30, 2),
         "cpu_core_count": os.cpu_count(),
         "cpu_socket_count": len(set(_cpuinfo("physical id"))) or 1,
         "python_version": platform.python_version(),
@@ -95,9 +93,7 @@ def describe_commit(root: Path | None = None) -> dict[str, Any]:
 
     def git(*arguments: str) -> str:
         command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
-        return subprocess.run(command, capture_output=True, check=True).stdout.decode(
-            errors="replace"
-        )
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, errors="replace")
 
     unknown = dict.fromkeys(("commit", "commit_message", "dirty", "dirty_files"))
     # Left to search upwards, git would describe whichever repository holds the user's venv.

@@ -1,6 +1,5 @@
 """Flags and flag parsing that the benchmarks share."""
 
-import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -9,8 +8,7 @@ from absl import flags
 from moekit._cli import UsageError
 from moekit.bench.harness.display import listed
 from moekit.bench.harness.timing import Schedule
-
-_PRESETS = Path(__file__).parents[1] / "hardware"
+from moekit.kernels.formats import FLOAT_PACKED_FORMATS
 
 
 def define_output() -> Callable[[], Path | None]:
@@ -19,24 +17,10 @@ def define_output() -> Callable[[], Path | None]:
     return lambda: Path(output.value).expanduser() if output.value else None
 
 
-def define_hardware() -> Callable[[], None]:
-    """Defines --hardware, and returns the function that makes its preset the flags' defaults."""
-    presets = {path.stem: path for path in sorted(_PRESETS.glob("*.flags"))}
-    hardware = flags.DEFINE_string(
-        "hardware", None, f"A preset: {listed(presets)}. If unset, $MOEKIT_HARDWARE."
-    )
-
-    def apply() -> None:
-        name = hardware.value or os.environ.get("MOEKIT_HARDWARE")
-        if not name:
-            return
-        if name not in presets:
-            raise UsageError(f"the hardware preset {name!r} is not one of {listed(presets)}")
-        for line in flags.FLAGS.read_flags_from_files([f"--flagfile={presets[name]}"]):
-            flag, _, value = line.removeprefix("--").partition("=")
-            flags.FLAGS.set_default(flag, value)
-
-    return apply
+def define_formats() -> Callable[[], list[str]]:
+    """Defines --quant_mode, and returns the function that reads it."""
+    flag = flags.DEFINE_list("quant_mode", "int8,int4", f"Any of {listed(FLOAT_PACKED_FORMATS)}.")
+    return lambda: choices(flag, FLOAT_PACKED_FORMATS)
 
 
 def define_schedule(

@@ -7,11 +7,11 @@ import math
 import os
 import statistics
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moekit._cli import UsageError, WrongResult
+from moekit._cli import UsageError
 from moekit.bench.harness import machine
 from moekit.bench.harness.devices import Device
 from moekit.bench.harness.schema import SCHEMA_VERSION, Record, Status
@@ -54,7 +54,7 @@ class Recorder:
         record = {
             "schema_version": SCHEMA_VERSION,
             **self._run,
-            "test_name": "/".join([self._run["benchmark"], *map(_name_part, case.items())]),
+            "test_name": "/".join([self._run["benchmark"], *(f"{k}={v}" for k, v in case.items())]),
             "timestamp": now.strftime("%Y-%m-%d %H:%M:%S"),
             "unix_time": round(now.timestamp(), 3),
             "case": dict(case),
@@ -71,18 +71,6 @@ class Recorder:
         if self._path is not None:
             _append(self._path, json.dumps(_finite(record), allow_nan=False).encode() + b"\n")
         return record
-
-
-def raise_if_wrong(records: Iterable[Record]) -> None:
-    """Call it last, so that one wrong result does not cost the others their times."""
-    for record in records:
-        if record["status"] == "wrong":
-            where = f"{record['implementation']} in {record['test_name']}"
-            raise WrongResult(f"{where}: {record['reason']}")
-
-
-def _name_part(item: tuple[str, Any]) -> str:
-    return f"{item[0]}={item[1]}"
 
 
 def _timing_keys(timing: Timing, nbytes: float | None, operations: float | None) -> Record:

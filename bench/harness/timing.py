@@ -23,7 +23,7 @@ _IDLE_WINDOWS = 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Contender:
+class TimedCall:
     """`before_call` runs, untimed, before every call. `turn` surrounds each run of calls."""
 
     call: Callable[[], object]
@@ -32,9 +32,12 @@ class Contender:
     cuda_graph: bool = False
 
 
+Contender = TimedCall  # Its name in version 0.1.0.
+
+
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Each contender makes `iterations` timed calls, or as many as fit in `seconds`.
+    """Each implementation makes `iterations` timed calls, or as many as fit in `seconds`.
 
     Ranks that time a collective together must fix `iterations`, so that all make the same calls.
     """
@@ -64,47 +67,47 @@ def wait_until_idle() -> bool:
 
 
 def measure(
-    contenders: Mapping[Key, Contender],
+    contenders: Mapping[Key, TimedCall],
     schedule: Schedule,
     *,
     device: Device | None = None,
     label: str = "timing",
 ) -> dict[Key, Timing]:
-    """Gives each contender one turn a round, and starts each round with another contender."""
+    """Gives each call one turn a round, and starts each round with another call."""
     device = device or Device()
-    players = {key: _Player(contender, schedule, device) for key, contender in contenders.items()}
-    order = list(players.values())
+    samplers = {key: _Sampler(timed, schedule, device) for key, timed in contenders.items()}
+    order = list(samplers.values())
     rounds = len(schedule.calls_by_round(1.0))
-    turns: list[Callable[[], None]] = [player.warm_up for player in order]
+    turns: list[Callable[[], None]] = [sampler.warm_up for sampler in order]
     for index in range(rounds):
         first = index * len(order) // rounds
-        turns += [functools.partial(p.play, index) for p in order[first:] + order[:first]]
+        turns += [functools.partial(s.sample_round, index) for s in order[first:] + order[:first]]
     for turn in progress(turns, label):
         if device.is_cpu:
             wait_until_idle()
         turn()
-    return {key: player.timing() for key, player in players.items()}
+    return {key: sampler.timing() for key, sampler in samplers.items()}
 
 
-class _Player:
-    def __init__(self, contender: Contender, schedule: Schedule, device: Device) -> None:
-        self._contender, self._schedule, self._device = contender, schedule, device
-        self._call = contender.call
+class _Sampler:
+    def __init__(self, timed: TimedCall, schedule: Schedule, device: Device) -> None:
+        self._timed, self._schedule, self._device = timed, schedule, device
+        self._call = timed.call
         self._call_seconds = math.inf
         self._set_up_seconds = 0.0
         self._wall: list[list[float]] = []
         self._events: list[list[float]] = []
 
     def warm_up(self) -> None:
-        with self._contender.turn():
-            if self._contender.cuda_graph:
-                self._contender.before_call()
+        with self._timed.turn():
+            if self._timed.cuda_graph:
+                self._timed.before_call()
                 self._call = self._device.capture(self._call)
             for _ in range(self._schedule.warm_up):
                 self._pace(self._sample(self._device.wall_seconds))
 
-    def play(self, index: int) -> None:
-        with self._contender.turn():
+    def sample_round(self, index: int) -> None:
+        with self._timed.turn():
             if self._schedule.warm_up and self._needs_waking():
                 self._pace(self._sample(self._device.wall_seconds))
             seconds = self._call_seconds + self._set_up_seconds
@@ -126,7 +129,7 @@ class _Player:
 
     def _sample(self, clock: Callable[[Callable[[], object]], float]) -> float:
         start = time.perf_counter()
-        self._contender.before_call()
+        self._timed.before_call()
         if self._schedule.cold_cache:
             self._device.evict_cache()
         self._set_up_seconds = time.perf_counter() - start

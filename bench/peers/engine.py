@@ -10,11 +10,9 @@ from typing import Any
 import torch
 
 from moekit.bench.harness import display, machine
-from moekit.bench.workload import Batch, LayerWeights
+from moekit.bench.harness.workload import Batch, LayerWeights
 from moekit.golden.compare import Tolerance
-from moekit.golden.expert_layer import layer_tolerance
-
-FORMATS = ("int8", "int4", "bf16")
+from moekit.golden.cpu_moe import layer_tolerance
 
 Call = Callable[[], torch.Tensor]
 

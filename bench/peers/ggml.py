@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from moekit.bench.harness import machine
+from moekit.bench.harness.workload import Batch, LayerWeights
 from moekit.bench.peers import ggml_build
 from moekit.bench.peers.engine import (
     Call,
@@ -22,7 +23,6 @@ from moekit.bench.peers.engine import (
     poisoned_like,
     require_memory,
 )
-from moekit.bench.workload import Batch, LayerWeights
 
 SCHEDULERS = ("openmp", "threadpool")
 _QUANTIZE_ROWS = 256
@@ -75,7 +75,7 @@ def library(target: str = "native", scheduler: str | None = None) -> ctypes.CDLL
     paths = [folder / f"lib{name}.so" for name in ([scheduler] if scheduler else SCHEDULERS)]
     path = next((path for path in paths if path.exists()), None)
     if path is None:
-        raise Unavailable(f"not built; run `{ggml_build.build_command(target)}`")
+        raise Unavailable(f"not built; run `moekit bench build_ggml --target={target}`")
     shim = ctypes.CDLL(str(path))
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(shim, name)
@@ -85,6 +85,8 @@ def library(target: str = "native", scheduler: str | None = None) -> ctypes.CDLL
 
 
 def variants(setup: Setup, *, target: str = "native", scheduler: str | None = None) -> Variants:
+    if setup.format not in TYPES:
+        raise Unavailable(f"has no type to compare with {setup.format}")
     shim = library(target, scheduler)
 
     # Some types take seconds a layer to quantise, and serve two variants in a row.

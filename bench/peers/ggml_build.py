@@ -23,10 +23,6 @@ TARGETS = {
 }
 
 
-def build_command(target: str) -> str:
-    return f"moekit bench build_ggml --target={target}"
-
-
 def library_dir(target: str) -> Path:
     """Names the build after the CPU too: a home folder may be shared by different machines."""
     features = " ".join(sorted(machine.cpu_flags())) if target == "native" else ""
@@ -42,7 +38,7 @@ def build(target: str) -> Path:
 
 
 def build_shim(
-    name: str, shim: Path, target: str, folder: Path, variable: str, inside: str
+    name: str, shim: Path, target: str, folder: Path, variable: str, inside: str = ""
 ) -> None:
     """Builds a CMake project into `folder`, with `variable` set to `fetch_source(inside)`."""
     if not shutil.which("cmake"):

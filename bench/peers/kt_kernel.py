@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from moekit.bench.harness import machine
+from moekit.bench.harness.workload import Batch, LayerWeights
 from moekit.bench.peers.engine import (
     Call,
     Engine,
@@ -23,7 +24,7 @@ from moekit.bench.peers.engine import (
     poisoned_like,
     require_memory,
 )
-from moekit.bench.workload import Batch, LayerWeights
+from moekit.kernels.formats import WEIGHT_FORMATS
 
 # Format -> its classes, best first. Which of them exist depends on the CPU.
 _CLASSES = {
@@ -31,7 +32,6 @@ _CLASSES = {
     "int8": ("AMXInt8_MOE",),
     "int4": ("AMXInt4_MOE",),
 }
-_BITS = {"bf16": 16, "int8": 8, "int4": 4}
 # Its tiles need this of H and I, and it checks by aborting the process.
 _SIZE_STEP = 128
 _TOKEN_STEP = 32
@@ -51,7 +51,7 @@ def variants(setup: Setup) -> Variants:
         ) from error
     except (ImportError, OSError, RuntimeError) as error:
         raise Unavailable(f"does not load: {error}") from error
-    for name in _CLASSES[setup.format]:
+    for name in _CLASSES.get(setup.format, ()):
         # Builds for CPUs without AMX keep these names, for slow stand-ins.
         has_hardware = not name.startswith("AMX") or "avx512_vnni" in machine.cpu_flags()
         if has_hardware and hasattr(package.kt_kernel_ext.moe, name):
@@ -100,7 +100,7 @@ class KtKernel(Engine):
         # The calling thread and its task queue need a core beside the workers.
         most = max(machine.usable_cpus() - 1, 1)
         self.threads = sorted({min(n, most) for n in setup.threads})[-_MAX_THREAD_COUNTS:]
-        self.expert_nbytes = shape.weights_per_expert * _BITS[setup.format] / 8
+        self.expert_nbytes = shape.weights_per_expert * WEIGHT_FORMATS[setup.format].bits / 8
         # It has one scale a row, with no rotation to tame the row's largest value.
         self.tolerance = setup.tolerance(setup.format, margin=1.5)
         # Loading needs a layer whole in bf16, and copies that once more.

@@ -13,8 +13,8 @@ import numpy as np
 
 from moekit._cli import UsageError
 from moekit.bench.harness import machine
+from moekit.bench.models.worker import Engine
 from moekit.bench.peers import ggml_build
-from moekit.bench.whole_model.worker import Engine
 
 TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 
@@ -26,8 +26,7 @@ def library_path(target: str) -> Path:
 
 
 def build(target: str) -> None:
-    folder = library_path(target).parent
-    ggml_build.build_shim("llama.cpp", _SHIM, target, folder, "LLAMA_SOURCE", "")
+    ggml_build.build_shim("llama.cpp", _SHIM, target, library_path(target).parent, "LLAMA_SOURCE")
 
 
 def _library(target: str) -> ctypes.CDLL:

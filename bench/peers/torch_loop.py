@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from moekit.bench.harness import machine
+from moekit.bench.harness.workload import Batch
 from moekit.bench.peers.engine import Call, Engine, Setup, Variants, require_memory
-from moekit.bench.workload import Batch
 
 _BF16_FLAGS = {"amx_bf16", "avx512_bf16", "bf16"}
 # Without bf16 instructions, bf16 beats float32 only while reading the weights is the limit.

@@ -2,18 +2,19 @@
 
 import pytest
 
-from moekit.bench.cpu_layer.check import Checker
+from moekit.bench.cpu_moe.check import Checker
 from moekit.bench.harness import machine
+from moekit.bench.harness.workload import LayerWeights, Workload
 from moekit.bench.peers import ggml, kt_kernel, torch_loop
-from moekit.bench.peers.engine import FORMATS, Setup, Unavailable
+from moekit.bench.peers.engine import Setup, Unavailable
 from moekit.bench.shapes import Shape
-from moekit.bench.workload import LayerWeights, Workload
+from moekit.kernels.formats import FLOAT_PACKED_FORMATS
 
 SHAPE = Shape(4, 2, 512, 256)
 WORKLOAD = Workload("w", [LayerWeights.synthetic(SHAPE, seed) for seed in (0, 1)])
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FLOAT_PACKED_FORMATS)
 @pytest.mark.parametrize("peer", [torch_loop, ggml, kt_kernel], ids=lambda peer: peer.__name__)
 def test_a_peer_passes_the_check(peer, format):
     try:

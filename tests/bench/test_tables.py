@@ -1,6 +1,6 @@
 import dataclasses
 
-from moekit.bench.cpu_layer import tables
+from moekit.bench.cpu_moe import tables
 from moekit.bench.shapes import Shape
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from moekit.bench.harness import ceilings, devices, display, timing
 from moekit.bench.harness.stats import Timing, speedup
-from moekit.bench.harness.timing import Contender, Schedule, measure
+from moekit.bench.harness.timing import Schedule, TimedCall, measure
 
 
 @pytest.fixture
@@ -32,41 +32,41 @@ def test_only_the_call_is_timed(clock):
         yield
         clock.now += 100
 
-    contender = Contender(clock.spending(2), clock.spending(50), turn)
-    assert measure({"a": contender}, Schedule(iterations=7))["a"].samples == [2] * 7
+    timed = TimedCall(clock.spending(2), clock.spending(50), turn)
+    assert measure({"a": timed}, Schedule(iterations=7))["a"].samples == [2] * 7
 
 
 def test_warm_up_is_not_counted(clock):
     costs = iter([9, 9, *[1] * 100])
-    contender = Contender(lambda: clock.spending(next(costs))())
-    assert set(measure({"a": contender}, Schedule(warm_up=2))["a"].samples) == {1}
+    timed = TimedCall(lambda: clock.spending(next(costs))())
+    assert set(measure({"a": timed}, Schedule(warm_up=2))["a"].samples) == {1}
 
 
 @pytest.mark.parametrize(("iterations", "rounds"), [(1, 5), (5, 5), (13, 5), (4, 1)])
 def test_iterations_are_exact(clock, iterations, rounds):
     schedule = Schedule(warm_up=0, iterations=iterations, rounds=rounds)
-    result = measure({"a": Contender(clock.spending(1))}, schedule)["a"]
+    result = measure({"a": TimedCall(clock.spending(1))}, schedule)["a"]
     assert len(result.samples) == clock.now == iterations
     assert all(result.rounds)
 
 
-def test_seconds_set_each_contenders_number_of_calls(clock):
-    field = {cost: Contender(clock.spending(cost)) for cost in (0.125, 100)}
-    timings = measure(field, Schedule(seconds=4, rounds=4))
+def test_seconds_set_each_implementations_number_of_calls(clock):
+    calls = {cost: TimedCall(clock.spending(cost)) for cost in (0.125, 100)}
+    timings = measure(calls, Schedule(seconds=4, rounds=4))
     assert [len(result.samples) for result in timings.values()] == [32, 4]
 
 
-def test_contenders_take_turns_and_each_leads_a_round(clock):
+def test_implementations_take_turns_and_each_leads_a_round(clock):
     log = []
-    field = {name: Contender(lambda name=name: log.append(name)) for name in "abc"}
-    measure(field, Schedule(warm_up=0, iterations=3, rounds=3))
+    calls = {name: TimedCall(lambda name=name: log.append(name)) for name in "abc"}
+    measure(calls, Schedule(warm_up=0, iterations=3, rounds=3))
     assert "".join(log) == "abc" + "bca" + "cab"
 
 
 def test_a_ceiling_is_the_rate_of_its_best_probe(clock):
-    probes = [ceilings.Probe("read_GBs", 8, Contender(clock.spending(cost))) for cost in (4, 2)]
-    field = {"other": Contender(clock.spending(1)), **ceilings.contenders(probes)}
-    assert ceilings.rates(measure(field, Schedule(iterations=2))) == {"read_GBs": 4}
+    probes = [ceilings.Probe("read_GBs", 8, TimedCall(clock.spending(cost))) for cost in (4, 2)]
+    calls = {"other": TimedCall(clock.spending(1)), **ceilings.calls(probes)}
+    assert ceilings.rates(measure(calls, Schedule(iterations=2))) == {"read_GBs": 4}
 
 
 def test_summaries():

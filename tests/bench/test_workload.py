@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from moekit.bench import divergence
+from moekit.bench.harness.workload import ROUTINGS, LayerWeights, Workload, synthetic_batches
+from moekit.bench.models import divergence
 from moekit.bench.shapes import Shape
-from moekit.bench.workload import ROUTINGS, LayerWeights, Workload, synthetic_batches
 
 SHAPE = Shape(32, 4, 64, 96)
 

@@ -8,8 +8,8 @@ from absl import flags
 from absl.testing import flagsaver
 
 from moekit import _cli
-from moekit.bench import gpu_moe
-from moekit.bench.gpu_layer import layer
+from moekit.bench.gpu_moe import layer
+from moekit.bench.gpu_moe.__main__ import main
 from moekit.bench.peers import torch_moe
 from moekit.golden import loader
 from tests.gpu_moe.layers import assert_right, to_tensors, train
@@ -22,7 +22,7 @@ def bench(tmp_path):
     def run(arguments):
         output = tmp_path / "records.jsonl"
         with flagsaver.flagsaver(), pytest.raises(SystemExit) as stop:
-            _cli.run(gpu_moe.main, ["gpu_moe", *arguments.split(), f"--output={output}"])
+            _cli.run(main, ["gpu_moe", *arguments.split(), f"--output={output}"])
         lines = output.read_text().splitlines() if output.exists() else []
         return stop.value.code, [json.loads(line) for line in lines]
 

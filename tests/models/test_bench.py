@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from moekit.bench.whole_model.worker import EngineFailed, Worker
+from moekit.bench.models.worker import EngineFailed, Worker
 from tests import support
 from tests.models import tiny
 

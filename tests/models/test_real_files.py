@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from moekit.bench import divergence, real_model
+from moekit.bench.models import divergence, real_model
 from moekit.bench.peers import ggml_build
 from moekit.kernels import load_model
 from tests import support

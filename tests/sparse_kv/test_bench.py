@@ -12,10 +12,10 @@ ONCE = ["--test_iter=1", "--warm_up_iter=0"]
 BROKEN = """
 from moekit import _cli
 from moekit.bench import sparse_kv
-from moekit.bench.kv_blocks import contests
+from moekit.bench.sparse_kv import cases
 
-right = contests.select_kv
-contests.select_kv = lambda *arguments, **options: right(*arguments, **options)[1][-1].zero_()
+right = cases.select_kv
+cases.select_kv = lambda *arguments, **options: right(*arguments, **options)[1][-1].zero_()
 _cli.run(sparse_kv.main)
 """
 

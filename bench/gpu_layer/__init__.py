@@ -1,1 +1,0 @@
-"""The modes of the GPU layer benchmark."""

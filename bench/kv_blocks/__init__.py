@@ -1,1 +1,0 @@
-"""The parts of `moekit bench sparse_kv`."""

@@ -1,0 +1,1 @@
+"""The parts of `moekit bench model` and `moekit bench quality`."""
