@@ -1,29 +1,16 @@
 """Finds what a transformers experts module computes, by running its gate on a probe."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from moekit.kernels.checkpoints import Gating
+from moekit.kernels.formats import ACTIVATIONS
+from moekit.kernels.formats.gating import activate
 
 
 class UnsupportedModelError(ValueError):
     """The model's experts compute something that moekit does not."""
-
-
-def _gpt_oss(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    gate = gate.clamp(max=7)
-    return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
-
-
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "silu": lambda gate, up: F.silu(gate) * up,
-    "gelu": lambda gate, up: F.gelu(gate) * up,
-    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
-    "gpt_oss": _gpt_oss,
-}
 
 
 def is_experts(module: torch.nn.Module) -> bool:
@@ -47,9 +34,9 @@ def find_gating(module: Any) -> Gating:
                 result = module._apply_gate(probe)
         except RuntimeError:  # A gate with weights of its own does not take the probe.
             break
-        for activation, function in _ACTIVATIONS.items():
+        for activation in ACTIVATIONS:
             if result.shape == up.shape and torch.allclose(
-                result / up, function(gate, up) / up, rtol=1e-6, atol=1e-6
+                result / up, activate(gate, up, activation) / up, rtol=1e-6, atol=1e-6
             ):
                 return Gating(activation, interleaved)
     raise UnsupportedModelError(
