@@ -58,10 +58,11 @@ def moekit_cuda(spec, name = "cuda"):
     """Builds `<library>.so` for ctypes. Where there is no nvcc, the target is empty.
 
     Args:
-      spec: the `CUDA` dictionary of the package's sources.bzl.
+      spec: the `CUDA` dictionary of the package's sources.bzl. `hdrs` defaults to all its headers.
       name: the target, for the `data` of the package's Python library.
     """
     if NVCC:
-        _nvcc_library(name = name, **spec)
+        headers = native.glob(["**/*.cuh", "**/*.h"], allow_empty = True)
+        _nvcc_library(name = name, **({"hdrs": headers} | spec))
     else:
         native.filegroup(name = name)

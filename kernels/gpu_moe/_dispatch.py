@@ -93,9 +93,7 @@ def _gather(
 
 
 @_gather.register_fake
-def _(
-    x: Tensor, weights: Tensor | None, table: Tensor, tokens: int, top_k: int, experts: int
-) -> Tensor:
+def _(x: Tensor, weights: Any, table: Tensor, tokens: int, top_k: int, experts: int) -> Tensor:
     return x.new_empty(tokens * top_k, x.shape[1])
 
 
@@ -107,9 +105,7 @@ def _combine(
 
 
 @_combine.register_fake
-def _(
-    rows: Tensor, weights: Tensor | None, table: Tensor, tokens: int, top_k: int, experts: int
-) -> Tensor:
+def _(rows: Tensor, weights: Any, table: Tensor, tokens: int, top_k: int, experts: int) -> Tensor:
     return rows.new_empty(tokens, rows.shape[1])
 
 

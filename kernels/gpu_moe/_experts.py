@@ -1,21 +1,19 @@
-"""`moe_experts`: checks, the choice of back end, autograd and the ops that torch.compile sees."""
+"""`moe_experts`: checks, autograd and the ops that torch.compile sees."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.library import custom_op
 
 from moekit.kernels.base.torch.checks import check_tensor
-from moekit.kernels.gpu_moe import _library, _passes
+from moekit.kernels.formats import ACTIVATIONS
+from moekit.kernels.gpu_moe import _backends, _passes
 from moekit.kernels.gpu_moe._checks import check_ids, check_like
 from moekit.kernels.gpu_moe._routing import table_size
+from moekit.kernels.gpu_moe.cuda import _decode
 
-BACKENDS = ("hopper", "triton", "decode", "torch")
-# Decode reads an expert once per slot, so it pays only while few slots share an expert.
-_DECODE_MAX_SLOTS = 32
-_DECODE_EXPERTS_PER_SLOT = 2
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -63,24 +61,23 @@ def moe_experts(
 
     inputs = x, gate_up, down, routing_weights, gate_up_bias, down_bias
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    backend = _choose(backend, gate_up, down, expert_ids, keep)
+    backend = _backends.choose(backend, gate_up, down, expert_ids, keep)
     y: Tensor
-    # A registered op costs more host time than a small layer's kernels, so eager calls go round it.
+    # A registered op costs more host time than a small layer's kernels, so eager calls skip it.
     if torch.compiler.is_compiling() or type(x) not in _PLAIN or device_type == "meta":
         y = _forward_op(*inputs, expert_ids, activation, backend, keep)[0]
     elif keep:
         y = _Experts.apply(*inputs, expert_ids, activation, backend, keep)
     elif backend == "decode":
-        y = _passes.decode(*inputs, expert_ids, activation)
+        y = _decode.forward(*inputs, expert_ids, activation)
     else:
         y = _passes.forward(*inputs, expert_ids, activation, backend, False)[0]
     return y if len(shape) == 2 else y.view(shape)
 
 
 def check_activation(activation: str) -> None:
-    if activation not in _library.ACTIVATIONS:
-        names = ", ".join(_library.ACTIVATIONS)
-        raise ValueError(f"activation must be one of {names}; got {activation!r}")
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
 
 
 def _check(
@@ -114,47 +111,6 @@ def _check(
         check_like("down_bias", down_bias, (experts, hidden), device)
 
 
-@functools.cache
-def _cached_capability(device: int) -> int:
-    if not _library.is_built():
-        return 0
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
-
-
-@torch.compiler.assume_constant_result
-def _native_capability(device: int) -> int:
-    """The GPU's compute capability, or 0 without the CUDA library."""
-    return _cached_capability(device)
-
-
-def _choose(backend: str | None, gate_up: Tensor, down: Tensor, ids: Tensor, keep: bool) -> str:
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
-    experts, hidden, width = down.shape
-    capability = _native_capability(down.device.index) if down.is_cuda else 0
-    fits = capability > 0 and down.dtype != torch.float32 and hidden % 8 == 0 and width % 16 == 0
-    if backend is not None:
-        if backend in ("hopper", "decode") and not fits:
-            raise ValueError(
-                f"the {backend} back end needs moekit built with nvcc, bf16 or fp16 CUDA tensors, "
-                "H a multiple of 8 and I a multiple of 16"
-            )
-        if backend == "hopper" and capability != 90:
-            raise ValueError("the hopper back end needs a GPU of compute capability 9.0")
-        if backend == "decode" and keep:
-            raise ValueError("the decode back end gives no gradients; use torch.no_grad()")
-        return backend
-    if not down.is_cuda:
-        return "torch"
-    if not (fits and gate_up.is_contiguous() and down.is_contiguous()):
-        return "triton"
-    few = min(_DECODE_MAX_SLOTS, experts // _DECODE_EXPERTS_PER_SLOT)
-    if not keep and (ids.shape[0] == 1 or ids.numel() <= few):
-        return "decode"
-    return "hopper" if capability == 90 else "triton"
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     x, gate_up, down, weights, _, down_bias = inputs[:6]
     ctx.options = inputs[7:9]
@@ -171,33 +127,17 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        arguments: tuple[Any, ...] = (
-            dy,
-            *ctx.saved_tensors,
-            *ctx.options,
-            ctx.needs_input_grad[:6],
-        )
-        return (*_passes.backward(*arguments), None, None, None, None)
+        return _differentiate(_passes.backward, ctx, dy)
 
 
-@torch.library.custom_op("moekit::moe_experts", mutates_args=())
-def _forward_op(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    expert_ids: Tensor,
-    activation: str,
-    backend: str,
-    keep: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = x, gate_up, down, weights, gate_up_bias, down_bias, expert_ids, activation
-    if backend == "decode":
-        nothing = x.new_empty(0, gate_up.shape[1]), x.new_empty(0, dtype=torch.int32)
-        return _passes.decode(*inputs), *nothing
-    return _passes.forward(*inputs, backend, keep)
+def _differentiate(backward: Any, ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    needs = list(ctx.needs_input_grad[:6])
+    grads = iter(backward(dy, *ctx.saved_tensors, *ctx.options, needs))
+    return (*[next(grads) if need else None for need in needs], None, None, None, None)
+
+
+_forward_op = custom_op("moekit::moe_experts", _passes.forward, mutates_args=())
+_backward_op = custom_op("moekit::moe_experts_backward", _passes.backward, mutates_args=())
 
 
 @_forward_op.register_fake
@@ -206,25 +146,6 @@ def _(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, *rest: Any) -> 
     size = 0 if backend == "decode" else table_size(weights.numel(), down.shape[0])
     pre = x.new_empty(weights.numel() if keep else 0, gate_up.shape[1])
     return x.new_empty(x.shape), pre, x.new_empty(size, dtype=torch.int32)
-
-
-@torch.library.custom_op("moekit::moe_experts_backward", mutates_args=())
-def _backward_op(
-    dy: Tensor,
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    weights: Tensor,
-    down_bias: Tensor | None,
-    pre: Tensor,
-    table: Tensor,
-    activation: str,
-    backend: str,
-    needs: list[bool],
-) -> list[Tensor]:
-    saved = x, gate_up, down, weights, down_bias, pre, table
-    grads = _passes.backward(dy, *saved, activation, backend, needs)
-    return [grad for grad in grads if grad is not None]
 
 
 @_backward_op.register_fake
@@ -242,11 +163,7 @@ def _set_up_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, 
 
 
 def _differentiate_op(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    if dy is None:
-        return (None,) * 10
-    needs = list(ctx.needs_input_grad[:6])
-    grads = iter(_backward_op(dy, *ctx.saved_tensors, *ctx.options, needs))
-    return (*(next(grads) if need else None for need in needs), None, None, None, None)
+    return (None,) * 10 if dy is None else _differentiate(_backward_op, ctx, dy)
 
 
 _forward_op.register_autograd(_differentiate_op, setup_context=_set_up_op)

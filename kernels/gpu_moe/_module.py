@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moekit.kernels.formats.gating import activate
 from moekit.kernels.gpu_moe._checks import check_positive
 from moekit.kernels.gpu_moe._experts import check_activation, moe_experts
 from moekit.kernels.gpu_moe._router import Router
-from moekit.kernels.gpu_moe._torch_gemms import activate
 
 
 class MoE(nn.Module):
@@ -46,11 +46,11 @@ class MoE(nn.Module):
             )
         self.gate = router.to(**place)
         self.experts = _Experts(
-            num_experts, hidden_size, intermediate_size, activation, bias, place
+            num_experts, hidden_size, intermediate_size, activation, bias, **place
         )
         shared_size = num_shared_experts * intermediate_size
         self.shared_experts = (
-            _SharedExperts(hidden_size, shared_size, activation, bias, place)
+            _SharedExperts(hidden_size, shared_size, activation, bias, **place)
             if shared_size
             else None
         )
@@ -81,13 +81,7 @@ class _Experts(nn.Module):
     """The stacked weights, under the names that transformers gives them."""
 
     def __init__(
-        self,
-        experts: int,
-        hidden: int,
-        width: int,
-        activation: str,
-        bias: bool,
-        place: dict[str, Any],
+        self, experts: int, hidden: int, width: int, activation: str, bias: bool, **place: Any
     ) -> None:
         super().__init__()
 
@@ -146,9 +140,7 @@ class _Experts(nn.Module):
 class _SharedExperts(nn.Module):
     """Experts that every token visits, side by side as one wide feed-forward layer."""
 
-    def __init__(
-        self, hidden: int, width: int, activation: str, bias: bool, place: dict[str, Any]
-    ) -> None:
+    def __init__(self, hidden: int, width: int, activation: str, bias: bool, **place: Any) -> None:
         super().__init__()
         self.activation = activation
         self.gate_proj = nn.Linear(hidden, width, bias, **place)

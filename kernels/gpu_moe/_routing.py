@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.kernels.gpu_moe import _library
-from moekit.kernels.gpu_moe._library import DTYPES, address, dense
+from moekit.kernels.formats import DTYPE_CODES
+from moekit.kernels.gpu_moe.cuda._library import LIBRARY, dense
 
 # As in cuda/dispatch.cu.
 _MAX_NATIVE_EXPERTS = 4000
@@ -60,7 +60,7 @@ def table_size(slots: int, num_experts: int) -> int:
 
 
 def _is_native(tensor: Tensor) -> bool:
-    return tensor.is_cuda and _library.is_built()
+    return tensor.is_cuda and LIBRARY.is_built()
 
 
 def sort(expert_ids: Tensor, num_experts: int) -> Routing:
@@ -72,8 +72,10 @@ def sort(expert_ids: Tensor, num_experts: int) -> Routing:
     ids = expert_ids.contiguous()
     table = ids.new_empty(table_size(slots, num_experts), dtype=torch.int32)
     scratch = table.new_empty(_MAX_BLOCKS * (num_experts + 1)) if slots > _ONE_BLOCK_SLOTS else None
-    pointers = ids.data_ptr(), table.data_ptr(), address(scratch)
-    _library.call("dispatch", ids.get_device(), *pointers, ids.itemsize, slots, top_k, num_experts)
+    LIBRARY.call(
+        "dispatch", ids.get_device(), expert_ids=ids, table=table, scratch=scratch,
+        id_bytes=ids.itemsize, slots=slots, top_k=top_k, experts=num_experts,
+    )  # fmt: skip
     return Routing(table, num_tokens, top_k, num_experts)
 
 
@@ -88,24 +90,22 @@ def _sort_with_torch(expert_ids: Tensor, num_experts: int) -> Tensor:
     return torch.cat([order, inverse, tokens, offsets, offsets.diff(), order.new_zeros(1)]).int()
 
 
-def _move(name: str, source: Tensor, weights: Tensor | None, routing: Routing, rows: int) -> Tensor:
-    source = dense(source)
-    weights = None if weights is None else weights.contiguous()
-    result = source.new_empty(rows, source.shape[1])
-    _library.call(
-        name,
-        source.get_device(),
-        *(source.data_ptr(), address(weights), routing.table.data_ptr(), result.data_ptr()),
-        *(DTYPES[source.dtype], 0 if weights is None else DTYPES[weights.dtype]),
-        *(routing.num_tokens, routing.top_k, routing.num_experts, source.shape[1]),
-    )
-    return result
+def _launch(name: str, x: Tensor, rows: Tensor, by_slot: Tensor | None, routing: Routing) -> None:
+    by_slot = None if by_slot is None else by_slot.contiguous()
+    table, tokens, top_k, experts = routing
+    LIBRARY.call(
+        name, x.get_device(), by_token=x, by_row=rows, by_slot=by_slot, table=table,
+        dtype=DTYPE_CODES[x.dtype], slot_dtype=0 if by_slot is None else DTYPE_CODES[by_slot.dtype],
+        tokens=tokens, top_k=top_k, experts=experts, width=x.shape[1],
+    )  # fmt: skip
 
 
 def gather(x: Tensor, weights: Tensor | None, routing: Routing) -> Tensor:
     """Returns [T*K,H]: each row's token, times its slot's weight. Rows of no expert are zero."""
     if _is_native(x):
-        return _move("gather", x, weights, routing, routing.slots)
+        rows = x.new_empty(routing.slots, x.shape[1])
+        _launch("gather", dense(x), rows, weights, routing)
+        return rows
     rows = x[routing.tokens]
     if weights is not None:
         rows = (rows * weights.flatten()[routing.order, None].float()).to(x.dtype)
@@ -115,7 +115,9 @@ def gather(x: Tensor, weights: Tensor | None, routing: Routing) -> Tensor:
 def combine(rows: Tensor, weights: Tensor | None, routing: Routing) -> Tensor:
     """Returns [T,H]: the weighted sum of each token's rows, in float32 and in order of choice."""
     if _is_native(rows):
-        return _move("combine", rows, weights, routing, routing.num_tokens)
+        y = rows.new_empty(routing.num_tokens, rows.shape[1])
+        _launch("combine", y, dense(rows), weights, routing)
+        return y
     total = rows.new_zeros(routing.num_tokens, rows.shape[1], dtype=torch.float32)
     inverse, skipped = routing.inverse.view(-1, routing.top_k), ~routing.is_routed()
     for choice in range(routing.top_k):
@@ -131,12 +133,6 @@ def row_dots(x: Tensor, rows: Tensor, routing: Routing) -> Tensor:
     if not _is_native(x):
         by_token = rows[routing.inverse].view(routing.num_tokens, routing.top_k, x.shape[1])
         return (by_token.float() * x[:, None]).sum(-1).masked_fill_(~routing.is_routed(), 0)
-    x, rows = dense(x), dense(rows)
     dots = x.new_empty(routing.num_tokens, routing.top_k, dtype=torch.float32)
-    _library.call(
-        "row_dots",
-        x.get_device(),
-        *(x.data_ptr(), rows.data_ptr(), routing.table.data_ptr(), dots.data_ptr()),
-        *(DTYPES[x.dtype], routing.num_tokens, routing.top_k, routing.num_experts, x.shape[1]),
-    )
+    _launch("row_dots", dense(x), dense(rows), dots, routing)
     return dots

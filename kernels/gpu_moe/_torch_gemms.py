@@ -1,4 +1,4 @@
-"""The grouped GEMMs as a loop over experts, for the CPU. `_passes.Gemms` describes each."""
+"""The grouped GEMMs as a loop over experts, for the CPU. `_backends.Gemms` describes each."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,34 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moekit.kernels.formats.gating import activate, derivatives
 from moekit.kernels.gpu_moe._routing import Routing
-
-_GPT_OSS_LIMIT = 7.0
-_GPT_OSS_ALPHA = 1.702
-
-
-def activate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    if activation == "silu":
-        return F.silu(gate) * up
-    if activation == "gpt_oss":
-        gate, up = gate.clamp(max=_GPT_OSS_LIMIT), up.clamp(-_GPT_OSS_LIMIT, _GPT_OSS_LIMIT)
-        return gate * torch.sigmoid(_GPT_OSS_ALPHA * gate) * (up + 1)
-    return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
-
-
-def _slopes(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """Returns the derivatives of `activate` by the gate and by the up projection."""
-    if activation == "silu":
-        return torch.ops.aten.silu_backward(up, gate), F.silu(gate)
-    if activation == "gpt_oss":
-        scaled = _GPT_OSS_ALPHA * gate.clamp(max=_GPT_OSS_LIMIT)
-        by_gate = torch.ops.aten.silu_backward(
-            up.clamp(-_GPT_OSS_LIMIT, _GPT_OSS_LIMIT) + 1, scaled
-        )
-        by_up = F.silu(scaled) / _GPT_OSS_ALPHA
-        return by_gate * (gate <= _GPT_OSS_LIMIT), by_up * (up.abs() <= _GPT_OSS_LIMIT)
-    form = "tanh" if activation == "gelu_tanh" else "none"
-    return torch.ops.aten.gelu_backward(up, gate, approximate=form), F.gelu(gate, approximate=form)
 
 
 def _groups(routing: Routing) -> Iterator[tuple[int, slice]]:
@@ -82,9 +56,8 @@ def activation_grad(
         hidden = activate(gate, up, activation)
         d_weights[slots] = (d_hidden * hidden).sum(-1)
         weighted[rows] = scale * hidden
-        d_pre[rows] = torch.cat(
-            [scale * d_hidden * s for s in _slopes(gate, up, activation)], dim=-1
-        )
+        slopes = derivatives(gate, up, activation)
+        d_pre[rows] = torch.cat([scale * d_hidden * slope for slope in slopes], dim=-1)
     return d_pre, weighted, d_weights.view(weights.shape).to(weights.dtype)
 
 

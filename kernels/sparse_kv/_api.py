@@ -9,8 +9,9 @@ from torch import Tensor
 
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.base.torch.checks import check_shape
-from moekit.kernels.sparse_kv import _cpu, _hopper
+from moekit.kernels.sparse_kv import _cpu
 from moekit.kernels.sparse_kv._selection import Selection, check_axes
+from moekit.kernels.sparse_kv.hopper import _launch as _hopper
 
 _OUTPUT_NAMES = ("k", "v", "lengths", "positions")
 _BACKENDS = ("hopper", "triton", "torch")
@@ -155,10 +156,10 @@ def _check_disjoint(selection: Selection, results: Sequence[Tensor]) -> None:
 def _gather(selection: Selection, results: Sequence[Tensor], pool_handle: Tensor | None) -> None:
     _check_disjoint(selection, results)
     if selection.kv_cache.is_cuda:
-        from moekit.kernels.sparse_kv import _triton_gather
+        from moekit.kernels.sparse_kv.triton._gather import gather
 
         with torch.cuda.device(selection.device):
-            _triton_gather.gather(selection, *results)
+            gather(selection, *results)
     else:
         _cpu.gather(selection, *results, pool=pool_handle)
 
@@ -178,14 +179,14 @@ def _attend(
         )
     with torch.cuda.device(q.device.index if q.is_cuda else -1):
         if backend != "triton":
-            obstacle = _hopper.obstacle(selection)
-            if obstacle is None:
+            reason = _hopper.declines(selection)
+            if reason is None:
                 return _hopper.attend(q, selection, scale)
             if backend == "hopper":
-                raise ValueError(f"the hopper back end {obstacle}")
-        from moekit.kernels.sparse_kv import _triton_attention
+                raise ValueError(f"the hopper back end {reason}")
+        from moekit.kernels.sparse_kv.triton._attention import attend
 
-        return _triton_attention.attend(q, selection, scale)
+        return attend(q, selection, scale)
 
 
 def _rebuild(tensors: Sequence[Tensor], layout: Sequence[int]) -> Selection:

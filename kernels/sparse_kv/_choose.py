@@ -32,10 +32,10 @@ def choose_blocks(
 def _choose(scores: Tensor, num_blocks: Tensor, count: int, front: int, near: int) -> Tensor:
     fits = scores.shape[2] <= _MAX_FUSED_BLOCKS and 0 < count <= _MAX_FUSED_COUNT
     if scores.is_cuda and scores.numel() and fits:
-        from moekit.kernels.sparse_kv import _triton_choose
+        from moekit.kernels.sparse_kv.triton._choose import choose
 
         with torch.cuda.device(scores.device):
-            return _triton_choose.choose(scores, num_blocks, count, front, near)
+            return choose(scores, num_blocks, count, front, near)
     return _choose_in_torch(scores, num_blocks, count, front, near)
 
 

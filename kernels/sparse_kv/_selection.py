@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.kernels.base.cuda.library import fields
 from moekit.kernels.base.torch.checks import check_device, check_shape, check_tensor
 
 INT32_MAX = 2**31 - 1
@@ -17,11 +18,9 @@ _CACHE_DTYPES = (torch.float16, torch.bfloat16)
 class NativeSelection(ctypes.Structure):
     """`Selection` of selection.h."""
 
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("topk", "num_blocks", "block_table", "seq_lens")),
-        *((name, ctypes.c_int32) for name in ("batch", "queries", "kv_heads")),
-        *((name, ctypes.c_int32) for name in ("front", "chosen", "near")),
-        *((name, ctypes.c_int32) for name in ("block_len", "page_size", "max_pages", "pages")),
+    _fields_ = fields(
+        "topk num_blocks block_table seq_lens",
+        ints="batch queries kv_heads front chosen near block_len page_size max_pages pages",
     )
 
 

@@ -9,17 +9,6 @@ NATIVE = {
 CUDA = {
     "library": "libhopper_attention",
     "srcs": ["hopper/launch.cu"],
-    "hdrs": [
-        "hopper/attention.cuh",
-        "hopper/layout.cuh",
-        "hopper/loading.cuh",
-        "hopper/merging.cuh",
-        "hopper/narrow.cuh",
-        "hopper/ptx.cuh",
-        "hopper/softmax.cuh",
-        "hopper/wide.cuh",
-        "selection.h",
-        "//kernels:hopper.cuh",
-    ],
+    "deps": ["//kernels/base/cuda:headers"],
     "archs": ["sm_90a"],
 }

@@ -8,7 +8,7 @@ from moekit.golden import loader
 from moekit.golden.compare import EXACT, assert_close
 from moekit.golden.gpu_moe import CASES, sort_slots, with_gradients
 from moekit.kernels import Router, dispatch, moe_experts
-from moekit.kernels.gpu_moe import _library
+from moekit.kernels.gpu_moe.cuda._library import LIBRARY
 from tests.gpu_moe import layers, module_suite, suites
 from tests.gpu_moe.layers import assert_right, assert_same_bits, infer, random_layer, train
 
@@ -39,7 +39,7 @@ def no_syncs():
 
 
 def test_the_cuda_library_is_built():
-    assert _library.is_built(), "without it, the tests below would only try the fallbacks"
+    assert LIBRARY.is_built(), "without it, the tests below would only try the fallbacks"
 
 
 @needs_hopper
@@ -114,15 +114,19 @@ def test_decode_refuses_gradients():
 
 
 def test_without_the_cuda_library(monkeypatch, no_syncs):
-    monkeypatch.setattr(_library, "_load", lambda: None)
+    monkeypatch.setattr(LIBRARY, "_functions", {})
     arrays = random_layer(33, 3, 2, 64, 64, routing="holes")
     results = no_syncs(train, on_gpu(arrays), backend="triton")
     assert_right(results, with_gradients(**arrays), BF16)
 
 
-def test_a_cuda_error_is_raised_and_does_not_linger():
+def test_a_cuda_error_is_raised_and_does_not_linger(monkeypatch):
+    arguments = dict.fromkeys(["expert_ids", "table", "scratch"])
+    arguments |= {"id_bytes": 4, "slots": 0, "top_k": 1, "experts": 1}
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0)
     with pytest.raises(RuntimeError, match="dispatch failed: invalid device"):
-        _library._check("dispatch", _library._load().moekit_dispatch(999, *[0] * 8))
+        LIBRARY.call("dispatch", 999, **arguments)
+    monkeypatch.undo()
     assert dispatch(torch.zeros(4, 1, dtype=torch.int32, device="cuda"), 1).counts.item() == 4
 
 

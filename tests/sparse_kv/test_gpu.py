@@ -8,8 +8,8 @@ import torch
 from moekit.golden import sparse_kv as golden
 from moekit.golden.compare import EXACT, assert_close
 from moekit.kernels import choose_blocks, select_kv, selected_attention
-from moekit.kernels.sparse_kv import _hopper
 from moekit.kernels.sparse_kv._selection import Selection
+from moekit.kernels.sparse_kv.hopper import _launch as _hopper
 from tests.sparse_kv import problems, suites
 
 pytestmark = pytest.mark.gpu

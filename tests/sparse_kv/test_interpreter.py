@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") != "1", reason="test_gpu.py runs these kernels compiled"
 )
 
-from moekit.kernels.sparse_kv import _triton_choose, _triton_gather  # noqa: E402
+from moekit.kernels.sparse_kv.triton import _choose, _gather  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -27,12 +27,12 @@ class TestGather(suites.GatherSuite):
     @pytest.fixture(autouse=True)
     def fewer_programs(self, monkeypatch):
         """The interpreter's time goes by programs, not by bytes."""
-        monkeypatch.setattr(_triton_gather, "_PROGRAM_ELEMENTS", 16 * 512)
+        monkeypatch.setattr(_gather, "_PROGRAM_ELEMENTS", 16 * 512)
 
     def gather(self, problem, out=None):
         selection = Selection(*problem.tensors, *problem.options.values())
         results = _api._outputs(selection, out, with_positions=True)
-        _triton_gather.gather(selection, *results)
+        _gather.gather(selection, *results)
         return results
 
 
@@ -50,4 +50,4 @@ class TestAttention(suites.AttentionSuite):
 
 class TestChoose(suites.ChooseSuite):
     def choose(self, *arguments):
-        return _triton_choose.choose(*arguments)
+        return _choose.choose(*arguments)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from moekit.kernels.sparse_kv._hopper_plan import quickest
+from moekit.kernels.sparse_kv.hopper._plan import quickest
 
 H100 = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 

@@ -1,24 +1,16 @@
-// The gated activations and their derivatives.
+// The formula of formats/activations.def, and its derivatives.
 #pragma once
 
-#include "kernels/gpu_moe/cuda/common.cuh"
+#include "kernels/base/cuda/warp.cuh"
+#include "kernels/formats/activation.h"
 
 namespace moekit {
 
-// As in _library.py.
-enum Activation { kSilu, kGelu, kGeluTanh, kGptOss };
-
 struct Activated {
-  float value;
-  float by_gate;
-  float by_up;
+  float value, by_gate, by_up;
 };
 
-__device__ __forceinline__ float fast_exp(float z) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(z * 1.44269504f));
-  return result;
-}
+__device__ __forceinline__ float fast_exp(float z) { return fast_exp2(z * 1.44269504f); }
 
 __device__ __forceinline__ float sigmoid(float z) {
   float result;
@@ -26,48 +18,27 @@ __device__ __forceinline__ float sigmoid(float z) {
   return result;
 }
 
-// Each is gate * share(gate) * up. The compiler drops the derivatives where they go unused.
-template <int kActivation>
+// `G` is a `Gating`. The compiler drops the derivatives where they go unused.
+template <typename G>
 __device__ __forceinline__ Activated activate(float gate, float up) {
-  constexpr float kLimit = 7.0f;
-  const bool gate_clamped = kActivation == kGptOss && gate > kLimit;
-  const bool up_clamped = kActivation == kGptOss && fabsf(up) > kLimit;
-  if constexpr (kActivation == kGptOss) {
-    gate = gate_clamped ? kLimit : gate;  // fminf would swallow a NaN.
-    up = (up_clamped ? copysignf(kLimit, up) : up) + 1.0f;
-  }
-  float share, slope;
-  if constexpr (kActivation == kGelu) {
-    share = 0.5f + 0.5f * erff(gate * 0.70710678f);
-    slope = 0.39894228f * fast_exp(-0.5f * gate * gate);
-  } else if constexpr (kActivation == kGeluTanh) {
-    // (1 + tanh(z)) / 2 is sigmoid(2z).
-    constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
-    share = sigmoid(gate * (kLinear + kCubic * gate * gate));
-    slope = (share - share * share) * (kLinear + 3.0f * kCubic * gate * gate);
+  constexpr float kLimit = G::kLimit, kScale = G::kScale, kCubic = kScale * G::kCubic;
+  const bool gate_clamped = kLimit > 0 && gate > kLimit;
+  const bool up_clamped = kLimit > 0 && fabsf(up) > kLimit;
+  gate = gate_clamped ? kLimit : gate;  // fminf would swallow a NaN.
+  up = up_clamped ? copysignf(kLimit, up) : up;
+  if constexpr (G::kUpOffset != 0) up += G::kUpOffset;
+  const float z = kCubic == 0 ? kScale * gate : gate * (kScale + kCubic * gate * gate);
+  float curve, slope;
+  if constexpr (G::kCurve == Curve::kNormalCdf) {
+    curve = 0.5f + 0.5f * erff(z * 0.70710678f);
+    slope = 0.39894228f * fast_exp(-0.5f * z * z);
   } else {
-    constexpr float kScale = kActivation == kGptOss ? 1.702f : 1.0f;
-    share = sigmoid(kScale * gate);
-    slope = kScale * (share - share * share);
+    curve = sigmoid(z);
+    slope = curve - curve * curve;
   }
-  const float gated = gate * share;
-  return {gated * up, gate_clamped ? 0.0f : (share + gate * slope) * up, up_clamped ? 0.0f : gated};
-}
-
-// Calls `body` with the activation as a compile-time constant.
-template <typename Body>
-void with_activation(int activation, Body body) {
-  switch (activation) {
-    case kSilu:
-      return body(std::integral_constant<int, kSilu>{});
-    case kGelu:
-      return body(std::integral_constant<int, kGelu>{});
-    case kGeluTanh:
-      return body(std::integral_constant<int, kGeluTanh>{});
-    case kGptOss:
-      return body(std::integral_constant<int, kGptOss>{});
-  }
-  throw std::runtime_error("unknown activation");
+  slope *= kCubic == 0 ? kScale : kScale + 3.0f * kCubic * gate * gate;
+  const float gated = gate * curve;
+  return {gated * up, gate_clamped ? 0.0f : (curve + gate * slope) * up, up_clamped ? 0.0f : gated};
 }
 
 }  // namespace moekit

@@ -1,6 +1,7 @@
 // The forward pass for a few tokens: two matrix-vector kernels that stream each slot's weights.
 
 #include "kernels/gpu_moe/cuda/activation.cuh"
+#include "kernels/gpu_moe/cuda/common.cuh"
 
 namespace moekit {
 namespace {
@@ -41,7 +42,7 @@ __device__ __forceinline__ float dot(uint4 left, uint4 right, float sum) {
 }
 
 // A warp for each slot and intermediate column.
-template <typename T, int kActivation>
+template <typename T, typename G>
 __global__ void __launch_bounds__(kUpWarps* kWarp, 8) up_kernel(Layer<T> layer) {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kUpWarps* kWarp, 8) up_kernel(Layer<T> layer) 
     gate += float(layer.gate_up_bias[gate_row]);
     up += float(layer.gate_up_bias[gate_row + layer.width]);
   }
-  layer.hidden[int64_t{slot} * layer.width + column] = activate<kActivation>(gate, up).value;
+  layer.hidden[int64_t{slot} * layer.width + column] = activate<G>(gate, up).value;
 }
 
 // A block for each token and `kDownRows` outputs; it sums over all of the token's experts.
@@ -115,7 +116,7 @@ __global__ void __launch_bounds__(kDownThreads, 4) down_kernel(Layer<T> layer) {
       for (int row = 0; row < kDownRows; ++row) rows[i][row] = __ldcs(source + row * vectors);
     }
 #if __CUDA_ARCH__ >= 900
-    // This kernel starts while the first drains, so the loads above fill the gap between them.
+    // This kernel starts before `up_kernel` ends, so that the loads above overlap with it.
     if (first == 0) cudaGridDependencySynchronize();
 #endif
 #pragma unroll
@@ -157,36 +158,37 @@ void launch_down(int device, cudaStream_t stream, const Layer<T>& layer, int tok
   check(cudaLaunchKernelEx(&config, down_kernel<T>, layer));
 }
 
-}  // namespace
+struct DecodeCall {
+  const uint4 *x, *gate_up, *down;
+  void *gate_up_bias, *down_bias, *expert_ids, *weights, *hidden, *y;
+  Dtype dtype, weights_dtype;
+  Activation activation;
+  int id_bytes, tokens, top_k, experts, hidden_size, width;
 
-MOEKIT_EXPORT moekit_decode(int device, cudaStream_t stream, const uint4* x, const uint4* gate_up,
-                            const uint4* down, const void* gate_up_bias, const void* down_bias,
-                            const void* expert_ids, void* weights, void* hidden, void* y, int dtype,
-                            int weights_dtype, int id_bytes, int activation, int tokens, int top_k,
-                            int experts, int hidden_size, int width) {
-  return on_device(device, [&] {
+  void run(int device, cudaStream_t stream) const {
     if (tokens == 0) return;
     with_half_type(dtype, [&](auto element) {
       using T = decltype(element);
-      const Layer<T> layer{x,
-                           gate_up,
-                           down,
-                           static_cast<const T*>(gate_up_bias),
-                           static_cast<const T*>(down_bias),
-                           {expert_ids, id_bytes, experts},
-                           {weights, weights_dtype},
-                           static_cast<T*>(hidden),
-                           static_cast<T*>(y),
-                           top_k,
-                           hidden_size,
+      const auto as_t = [](void* data) { return static_cast<T*>(data); };
+      const Ids ids{expert_ids, id_bytes, experts};
+      // clang-format off
+      const Layer<T> layer{x, gate_up, down, as_t(gate_up_bias), as_t(down_bias), ids,
+                           {weights, weights_dtype}, as_t(hidden), as_t(y), top_k, hidden_size,
                            width};
-      with_activation(activation, [&](auto kind) {
-        launch(up_kernel<T, decltype(kind)::value>, int64_t{tokens} * top_k * (width / kUpWarps),
+      // clang-format on
+      with_gating(activation, [&](auto gating) {
+        launch(up_kernel<T, decltype(gating)>, int64_t{tokens} * top_k * (width / kUpWarps),
                kUpWarps * kWarp, 0, stream, layer);
       });
       launch_down(device, stream, layer, tokens);
     });
-  });
-}
+  }
+};
+
+}  // namespace
+
+MOEKIT_EXPORT(decode, DecodeCall, x, gate_up, down, gate_up_bias, down_bias, expert_ids, weights,
+              hidden, y, dtype, weights_dtype, activation, id_bytes, tokens, top_k, experts,
+              hidden_size, width)
 
 }  // namespace moekit

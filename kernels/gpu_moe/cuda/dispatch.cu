@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
       if (blockIdx.x == 0 && bin < ids.experts) routing.counts[bin] = total;
       before = __shfl_sync(kAllLanes, offset + total, kWarp - 1);
     }
-    if (blockIdx.x == 0 && lane == 0) *routing.ticket = 0;
+    if (blockIdx.x == 0 && lane == 0) *routing.next_tile = 0;
   }
   __syncthreads();
 
@@ -99,11 +99,12 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   }
 }
 
-}  // namespace
+struct DispatchCall {
+  const void* expert_ids;
+  int *table, *scratch;
+  int id_bytes, slots, top_k, experts;
 
-MOEKIT_EXPORT moekit_dispatch(int device, cudaStream_t stream, const void* expert_ids, int* table,
-                              int* scratch, int id_bytes, int slots, int top_k, int experts) {
-  return on_device(device, [&] {
+  void run(int, cudaStream_t stream) const {
     const int bins = experts + 1;
     const int blocks =
         slots <= kOneBlockSlots ? 1 : std::min(kMaxBlocks, ceil_div(slots, kSlotsPerBlock));
@@ -117,7 +118,11 @@ MOEKIT_EXPORT moekit_dispatch(int device, cudaStream_t stream, const void* exper
     }
     launch(place_kernel, blocks, warps * kWarp, (2 + warps) * bins * sizeof(int), stream, ids,
            warp_slots, scratch, top_k, Routing(table, slots, experts));
-  });
-}
+  }
+};
+
+}  // namespace
+
+MOEKIT_EXPORT(dispatch, DispatchCall, expert_ids, table, scratch, id_bytes, slots, top_k, experts)
 
 }  // namespace moekit

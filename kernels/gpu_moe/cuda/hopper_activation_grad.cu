@@ -1,5 +1,5 @@
 // dy @ down for gathered tokens. Its epilogue recomputes the activations, and gives the gradient of
-// the pre-activations, the weighted activations and each tile's share of the routing gradient.
+// the pre-activations, the weighted activations and each tile's part of the routing gradient.
 
 #include "kernels/gpu_moe/cuda/activation.cuh"
 #include "kernels/gpu_moe/cuda/hopper_gemm.cuh"
@@ -18,7 +18,7 @@ struct Tensors {
   int width;
 };
 
-template <typename T, int kActivation>
+template <typename T, typename G>
 struct ActivationGrad {
   using Element = T;
   static constexpr Left kLeft = Left::kTokens;
@@ -75,8 +75,8 @@ struct ActivationGrad {
             const float2 up = unpack<T>(i % 2 ? piece.w : piece.z);
             // Refilled as soon as it is used up, a whole turn ahead of its next use.
             if (i % 2) piece = load(half, group + 4);
-            const Activated low = activate<kActivation>(gate.x, up.x);
-            const Activated high = activate<kActivation>(gate.y, up.y);
+            const Activated low = activate<G>(gate.x, up.x);
+            const Activated high = activate<G>(gate.y, up.y);
             const float *d = sums + 16 * side + 4 * i + 2 * half, scale = scales[half];
             dots[half] = fmaf(d[1], high.value, fmaf(d[0], low.value, dots[half]));
             results[0][i] = pack<T>(scale * d[0] * low.by_gate, scale * d[1] * high.by_gate);
@@ -122,30 +122,35 @@ __global__ void sum_dots_kernel(const float* partial_dots, int parts, Routing ro
   sums.set(slot, sum);
 }
 
-}  // namespace
+struct ActivationGradCall {
+  void *dy, *down, *weights, *d_weights;
+  uint4 *pre, *d_pre, *weighted;
+  float* partial_dots;
+  int* table;
+  Dtype dtype, weights_dtype;
+  Activation activation;
+  int slots, experts, hidden_size, width;
 
-MOEKIT_EXPORT moekit_activation_grad(int device, cudaStream_t stream, const void* dy,
-                                     const void* down, const uint4* pre, void* weights, int* table,
-                                     uint4* d_pre, uint4* weighted, float* partial_dots,
-                                     void* d_weights, int dtype, int weights_dtype, int activation,
-                                     int slots, int experts, int hidden_size, int width) {
-  return on_device(device, [&] {
-    const Operands operands{{},
-                            stack_map(down, experts, hidden_size, width, kTileK),
-                            dy,
-                            hidden_size,
-                            ceil_div(width, kTileN),
-                            Routing(table, slots, experts)};
+  void run(int device, cudaStream_t stream) const {
+    const Routing routing(table, slots, experts);
+    const CUtensorMap right = stack_map(down, experts, hidden_size, width, kTileK);
+    const Operands operands{{}, right, dy, hidden_size, ceil_div(width, kTileN), routing};
     const Tensors tensors{d_pre, weighted, pre, {weights, weights_dtype}, partial_dots, width};
     with_half_type(dtype, [&](auto element) {
       using T = decltype(element);
-      with_activation(activation, [&](auto kind) {
-        launch_gemm(device, stream, ActivationGrad<T, decltype(kind)::value>{operands, tensors});
+      with_gating(activation, [&](auto gating) {
+        launch_gemm(device, stream, ActivationGrad<T, decltype(gating)>{operands, tensors});
       });
     });
     launch(sum_dots_kernel, ceil_div(slots, kSumThreads), kSumThreads, 0, stream, partial_dots,
-           operands.n_tiles, operands.routing, Floats{d_weights, weights_dtype});
-  });
-}
+           operands.n_tiles, routing, Floats{d_weights, weights_dtype});
+  }
+};
+
+}  // namespace
+
+MOEKIT_EXPORT(activation_grad, ActivationGradCall, dy, down, weights, d_weights, pre, d_pre,
+              weighted, partial_dots, table, dtype, weights_dtype, activation, slots, experts,
+              hidden_size, width)
 
 }  // namespace moekit

@@ -1,20 +1,27 @@
 // The persistent grouped GEMM that all six products of the layer share.
 //
-// A block has three warp groups. The first draws 128 x 256 tiles from a ticket counter and loads
-// their operands into a ring of stages. The other two multiply 64 rows each and run the epilogue,
-// while the loaders are already on the next tile. A tile's result does not depend on which block
-// drew it, so every run gives the same bits.
+// A block has three warp groups. The first, the producers, claim 128 x 256 tiles from a counter and
+// load their operands into a ring of stages. The other two multiply 64 rows each and run the
+// epilogue, while the producers are already on the next tile. A tile's result does not depend on
+// which block claimed it, so every run gives the same bits.
 //
-// Where experts have rows enough, blocks run in pairs. A pair draws 256 rows, in four slabs of 64,
+// Where experts have enough rows, blocks run in pairs. A pair claims 256 rows, in four slabs of 64,
 // and each block loads half of the right operand for both.
 //
 // A `Problem` names its element type and how its operands are loaded, and has the epilogue.
 #pragma once
 
+#include "kernels/base/cuda/ptx/mma.cuh"
 #include "kernels/gpu_moe/cuda/hopper_load.cuh"
 
 namespace moekit {
 namespace gemm {
+
+__device__ __forceinline__ uint64_t operand(uint32_t boxes, int offset) {
+  // The low word is summed here in 32 bits, which takes fewer instructions in the main loop.
+  const uint32_t low = (kBoxBytes >> 4 << 16) + ((boxes & 0x3ffff) >> 4) + (offset >> 4);
+  return ptx::descriptor(0, 0, 8 * kBoxRowBytes) | low;
+}
 
 template <typename Problem>
 __device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& shared, int group) {
@@ -25,7 +32,7 @@ __device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& s
   constexpr int kStepA = kTransposeA ? 16 * kBoxRowBytes : 32,
                 kStepB = kTransposeB ? 16 * kBoxRowBytes : 32;
   const int cluster = problem.operands.cluster;
-  const int warp = ptx::uniform(threadIdx.x / kWarp % 4);
+  const int warp = uniform(threadIdx.x / kWarp % 4);
   const auto await = [&](const Ring& ring) {
     ptx::wait(ptx::shared_address(&shared.full[ring.stage]), ring.phase);
   };
@@ -39,11 +46,11 @@ __device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& s
   while (true) {
     await(ring);
     const Tile next = shared.tiles[ring.stage];
-    const Tile tile{ptx::uniform(next.expert),
-                    ptx::uniform(next.start),
-                    ptx::uniform(next.count),
-                    ptx::uniform(next.m) + group * slab_stride<Problem::kLeft>(problem.operands),
-                    ptx::uniform(next.n),
+    const Tile tile{uniform(next.expert),
+                    uniform(next.start),
+                    uniform(next.count),
+                    uniform(next.m) + group * slab_stride<Problem::kLeft>(problem.operands),
+                    uniform(next.n),
                     warp};
     __syncwarp();
     if (tile.expert < 0) break;
@@ -62,14 +69,14 @@ __device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& s
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       await(ring);
-      const int stage = ptx::uniform(ring.stage);
+      const int stage = uniform(ring.stage);
       const uint32_t a = ptx::shared_address(shared.left[stage]) + group * kBoxBytes;
       const uint32_t b = ptx::shared_address(shared.right[stage]);
       ptx::begin_mmas();
 #pragma unroll
       for (int k = 0; k < kTileK / 16; ++k) {
-        ptx::mma<typename Problem::Element, kTransposeA, kTransposeB>(
-            sums, ptx::describe(a, k * kStepA), ptx::describe(b, k * kStepB), step > 0 || k > 0);
+        ptx::wgmma_256<typename Problem::Element, kTransposeA, kTransposeB>(
+            sums, operand(a, k * kStepA), operand(b, k * kStepB), step > 0 || k > 0);
       }
       ptx::commit_mmas();
       ptx::wait_for_mmas<1>();
@@ -77,7 +84,7 @@ __device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& s
       previous = ring.stage;
     }
     ptx::wait_for_mmas<0>();
-    ptx::pin(sums);
+    ptx::fence_sums(sums);
     release(previous);
     problem.finish(tile, sums, store);
   }
@@ -90,27 +97,25 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pr
   extern __shared__ __align__(1024) char memory[];  // The swizzle repeats every 1024 bytes.
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    constexpr int kLoaders = Problem::kLeft == Left::kRows ? 1 : 1 + kGroupThreads;
+    constexpr int kProducers = Problem::kLeft == Left::kRows ? 1 : 1 + kGroupThreads;
     const int readers = problem.operands.cluster * 2 * kGroupThreads / kWarp;
-    for (uint64_t& barrier : shared.full)
-      ptx::init_barrier(ptx::shared_address(&barrier), kLoaders);
-    for (uint64_t& barrier : shared.empty)
-      ptx::init_barrier(ptx::shared_address(&barrier), readers);
-    for (uint64_t& barrier : shared.drawn) ptx::init_barrier(ptx::shared_address(&barrier), 1);
+    for (uint64_t& barrier : shared.full) ptx::init_barrier(barrier, kProducers);
+    for (uint64_t& barrier : shared.empty) ptx::init_barrier(barrier, readers);
+    for (uint64_t& barrier : shared.claimed) ptx::init_barrier(barrier, 1);
     ptx::fence_async();
   }
   __syncthreads();
-  if (problem.operands.cluster > 1) ptx::sync_cluster();
-  const int group = ptx::uniform(threadIdx.x / kGroupThreads);
+  if (problem.operands.cluster > 1) ptx::fence_barrier_init(), ptx::sync_cluster();
+  const int group = uniform(threadIdx.x / kGroupThreads);
   if (group == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    ptx::shrink_registers<40>();
     load_tiles<Problem::kLeft, Problem::kRight>(problem.operands, shared);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    ptx::grow_registers<232>();
     multiply_tiles(problem, shared, group - 1);
   }
   // The other block may still be arriving on this one's barriers.
-  if (problem.operands.cluster > 1) ptx::sync_cluster();
+  if (problem.operands.cluster > 1) ptx::fence_barrier_init(), ptx::sync_cluster();
 #else
   __trap();
 #endif
@@ -139,8 +144,7 @@ void launch_gemm(int device, cudaStream_t stream, Problem problem) {
   const bool is_tall = operands.routing.slots >= gemm::kPairedSlots &&
                        operands.routing.slots / operands.routing.experts >= gemm::kPairedRows;
   operands.cluster = is_tall ? 2 : 1;
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {unsigned(operands.cluster), 1, 1};
+  cudaLaunchAttribute cluster = cluster_of(operands.cluster);
   const dim3 blocks(processors / operands.cluster * operands.cluster);
   const cudaLaunchConfig_t config{blocks, gemm::kThreads, sizeof(gemm::Shared),
                                   stream, &cluster,       1};

@@ -27,8 +27,7 @@ struct Project {
     for (int index = 0; index < kChunks; ++index) {
       Chunk chunk;
       pack_chunk<T>(sums, index, chunk);
-      store.rows(chunk, result,
-                 ptx::InRows{first + index * kBoxColumns, row, tile.start, tile.count});
+      store.rows(chunk, result, InRows{first + index * kBoxColumns, row, tile.start, tile.count});
     }
   }
 };
@@ -52,26 +51,24 @@ struct WeightGrad {
       if constexpr (kTranspose) {
         store.columns(chunk, result, {tile.m, n, tile.expert});
       } else {
-        store.rows(chunk, result, ptx::InStack{n, warp_row(tile), tile.expert});
+        store.rows(chunk, result, InStack{n, warp_row(tile), tile.expert});
       }
     }
   }
 };
 
-}  // namespace
+struct ProjectCall {
+  void *inputs, *weights, *bias, *result;
+  int* table;
+  Dtype dtype;
+  int transpose, slots, experts, depth, width;
 
-MOEKIT_EXPORT moekit_project(int device, cudaStream_t stream, const void* inputs,
-                             const void* weights, const void* bias, int* table, void* result,
-                             int dtype, int transpose, int slots, int experts, int depth,
-                             int width) {
-  return on_device(device, [&] {
-    const Operands operands{ragged_map(inputs, depth, depth, kGroupRows),
-                            transpose ? stack_map(weights, experts, width, depth, kTileN / 2)
-                                      : stack_map(weights, experts, depth, width, kTileK),
-                            nullptr,
-                            depth,
-                            ceil_div(width, kTileN),
-                            Routing(table, slots, experts)};
+  void run(int device, cudaStream_t stream) const {
+    const Routing routing(table, slots, experts);
+    const CUtensorMap left = ragged_map(inputs, depth, depth, kGroupRows);
+    const CUtensorMap right = transpose ? stack_map(weights, experts, width, depth, kTileN / 2)
+                                        : stack_map(weights, experts, depth, width, kTileK);
+    const Operands operands{left, right, nullptr, depth, ceil_div(width, kTileN), routing};
     const CUtensorMap map = ragged_map(result, width, width, kWarpRows);
     with_half_type(dtype, [&](auto element) {
       using T = decltype(element);
@@ -82,20 +79,19 @@ MOEKIT_EXPORT moekit_project(int device, cudaStream_t stream, const void* inputs
         launch_gemm(device, stream, Project<T, Right::kColumns>{operands, map, biases, width});
       }
     });
-  });
-}
+  }
+};
 
-MOEKIT_EXPORT moekit_weight_grad(int device, cudaStream_t stream, const void* by_token,
-                                 const void* by_row, int* table, void* result, int dtype,
-                                 int transpose, int slots, int experts, int token_width,
-                                 int row_width) {
-  return on_device(device, [&] {
-    const Operands operands{{},
-                            ragged_map(by_row, row_width, row_width, kTileK),
-                            by_token,
-                            token_width,
-                            ceil_div(row_width, kTileN),
-                            Routing(table, slots, experts)};
+struct WeightGradCall {
+  void *by_token, *by_row, *result;
+  int* table;
+  Dtype dtype;
+  int transpose, slots, experts, token_width, row_width;
+
+  void run(int device, cudaStream_t stream) const {
+    const Routing routing(table, slots, experts);
+    const CUtensorMap right = ragged_map(by_row, row_width, row_width, kTileK);
+    const Operands operands{{}, right, by_token, token_width, ceil_div(row_width, kTileN), routing};
     with_half_type(dtype, [&](auto element) {
       using T = decltype(element);
       if (transpose) {
@@ -106,7 +102,14 @@ MOEKIT_EXPORT moekit_weight_grad(int device, cudaStream_t stream, const void* by
         launch_gemm(device, stream, WeightGrad<T, false>{operands, map});
       }
     });
-  });
-}
+  }
+};
+
+}  // namespace
+
+MOEKIT_EXPORT(project, ProjectCall, inputs, weights, bias, result, table, dtype, transpose, slots,
+              experts, depth, width)
+MOEKIT_EXPORT(weight_grad, WeightGradCall, by_token, by_row, result, table, dtype, transpose, slots,
+              experts, token_width, row_width)
 
 }  // namespace moekit

@@ -1,14 +1,14 @@
-// The loaders' side of the grouped GEMM: draws tiles and fills the ring of stages.
+// The producers' side of the grouped GEMM: claims tiles and fills the ring of stages.
 #pragma once
 
 #include "kernels/gpu_moe/cuda/hopper_tiles.cuh"
 
 namespace moekit::gemm {
 
-// Copies tokens into a stage. The copy engine cannot gather, so 128 threads take 16 bytes at a
-// time: thread t has piece t % 8 of rows t / 8, t / 8 + 16 and so on, in each of two boxes.
+// Copies tokens into a stage. TMA cannot gather, so 128 threads take 16 bytes at a time: thread t
+// has piece t % 8 of rows t / 8, t / 8 + 16 and so on, in each of two boxes.
 //
-// The loaders' instructions run one after another with nothing to hide their latency, so each one
+// The producers' instructions run one after another with nothing to hide their latency, so each one
 // between `prepare` and the last copy delays the whole pipeline.
 template <Left kLeft>
 class Gatherer {
@@ -46,9 +46,9 @@ class Gatherer {
     for (int i = 0; i < 8; ++i) {
       const int row = kRows ? i % 4 : i / 2, box = kRows ? i / 4 : i % 2;
       const int token = tokens_[kRows ? i : row], across = kRows ? 0 : box * kBoxColumns;
-      ptx::copy_16(to + box * kBoxBytes + 16 * row * kBoxRowBytes,
-                   first + int64_t{token} * row_bytes + 2 * across,
-                   token >= 0 && column + across < operands_.left_columns);
+      ptx::copy_16<true>(to + box * kBoxBytes + 16 * row * kBoxRowBytes,
+                         first + int64_t{token} * row_bytes + 2 * across,
+                         token >= 0 && column + across < operands_.left_columns);
     }
   }
 
@@ -79,24 +79,24 @@ __device__ __forceinline__ void load_quarter(const Operands& operands, const Til
   const auto load = [&](int first_quarter, auto at) {
     const uint32_t to = stage + first_quarter * kBoxBytes;
     if (operands.cluster == 1) {
-      ptx::load_box<false>(to, operands.right, at, full);
+      ptx::load_box(to, operands.right, at, full);
     } else if (half == rank(operands)) {
       ptx::load_box<true>(to, operands.right, at, full);
     }
   };
   const int n = tile.n * kTileN;
   if constexpr (kRight == Right::kGateUp) {
-    if (quarter % 2) load(2 * half, ptx::InStack{depth, n / 2, 2 * tile.expert + half});
+    if (quarter % 2) load(2 * half, InStack{depth, n / 2, 2 * tile.expert + half});
   } else if constexpr (kRight == Right::kWeights) {
-    if (quarter % 2) load(2 * half, ptx::InStack{depth, n + half * kTileN / 2, tile.expert});
+    if (quarter % 2) load(2 * half, InStack{depth, n + half * kTileN / 2, tile.expert});
   } else if constexpr (kRight == Right::kColumns) {
-    load(quarter, ptx::InStack{n + quarter * kBoxColumns, depth, tile.expert});
+    load(quarter, InStack{n + quarter * kBoxColumns, depth, tile.expert});
   } else {
-    load(quarter, ptx::InRows{n + quarter * kBoxColumns, depth, tile.start, tile.count});
+    load(quarter, InRows{n + quarter * kBoxColumns, depth, tile.start, tile.count});
   }
 }
 
-// Starts a stage's copies by the copy engine: all of them, or if four warps gather, `warp`'s share.
+// Starts a stage's copies by TMA: all of them, or if four warps gather, `warp`'s part.
 template <Left kLeft, Right kRight>
 __device__ __forceinline__ void load_boxes(const Operands& operands, const Tile& tile, int depth,
                                            int warp, uint32_t left, uint32_t right, uint32_t full) {
@@ -109,39 +109,40 @@ __device__ __forceinline__ void load_boxes(const Operands& operands, const Tile&
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
       const int row = tile.m + group * slab_stride<kLeft>(operands);
-      const ptx::InRows at{depth, row, tile.start, tile.count};
-      ptx::load_box<false>(left + group * kBoxBytes, operands.left, at, full);
+      const InRows at{depth, row, tile.start, tile.count};
+      ptx::load_box(left + group * kBoxBytes, operands.left, at, full);
     }
   } else {
     load_quarter<kRight>(operands, tile, depth, warp, right, full);
   }
 }
 
-// Gives every loader of the cluster the number that its first thread drew.
-__device__ __forceinline__ int share_ticket(const Operands& operands, Shared& shared, int turn,
-                                            int ticket) {
-  const uint32_t drawn = ptx::shared_address(&shared.drawn[turn % kTickets]);
-  int& place = shared.tickets[turn % kTickets];
+// Gives every producer of the cluster the number that its first thread claimed.
+__device__ __forceinline__ int broadcast_claim(const Operands& operands, Shared& shared, int turn,
+                                               int claim) {
+  const uint32_t claimed = ptx::shared_address(&shared.claimed[turn % kClaims]);
+  int& place = shared.claims[turn % kClaims];
   if (threadIdx.x == 0 && operands.cluster == 1) {
-    place = ticket;
-    ptx::arrive(drawn);
+    place = claim;
+    ptx::arrive(claimed);
   } else if (threadIdx.x == 0) {
-    ptx::arrive_expecting(drawn, sizeof place);
+    ptx::arrive_expecting(claimed, sizeof place);
     for (int block = 0; rank(operands) == 0 && block < 2; ++block) {
-      ptx::send(ptx::shared_address(&place), ticket, drawn, block);
+      ptx::send(ptx::in_block(ptx::shared_address(&place), block), claim,
+                ptx::in_block(claimed, block));
     }
   }
   __syncwarp();
-  ptx::wait(drawn, turn / kTickets % 2);
+  ptx::wait(claimed, turn / kClaims % 2);
   return place;
 }
 
 template <Left kLeft, Right kRight>
 __device__ __forceinline__ void load_tiles(const Operands& operands, Shared& shared) {
   constexpr bool kGathers = kLeft != Left::kRows;
-  const int warp = ptx::uniform(threadIdx.x / kWarp);
+  const int warp = uniform(threadIdx.x / kWarp);
   if (!kGathers && warp > 0) return;
-  const bool leads = threadIdx.x == 0;
+  const bool is_leader = threadIdx.x == 0;
   TileFinder<kLeft> finder(operands);
   const int total = finder.total();
   Ring ring;
@@ -149,11 +150,11 @@ __device__ __forceinline__ void load_tiles(const Operands& operands, Shared& sha
     const Tile tile = finder.find(number);
     Gatherer<kLeft> gatherer(operands, tile);
     const int steps = depth_steps<kLeft>(operands, tile);
-    unsigned ticket = 0;
+    unsigned claim = 0;
     for (int step = 0; step < steps; ++step, ring.advance()) {
-      // Each tile draws once, so the last draw wraps the counter to zero for the next kernel.
-      if (leads && rank(operands) == 0 && step == max(steps - 2, 0)) {
-        ticket = atomicInc(reinterpret_cast<unsigned*>(operands.routing.ticket), total - 1);
+      // Each tile claims once, so the last claim wraps the counter to zero for the next kernel.
+      if (is_leader && rank(operands) == 0 && step == max(steps - 2, 0)) {
+        claim = atomicInc(reinterpret_cast<unsigned*>(operands.routing.next_tile), total - 1);
       }
       const uint32_t full = ptx::shared_address(&shared.full[ring.stage]);
       const uint32_t left = ptx::shared_address(shared.left[ring.stage]);
@@ -170,17 +171,17 @@ __device__ __forceinline__ void load_tiles(const Operands& operands, Shared& sha
         ptx::arrive_after_copies(full);
       }
     }
-    number = gridDim.x / operands.cluster + share_ticket(operands, shared, turn, ticket);
+    number = gridDim.x / operands.cluster + broadcast_claim(operands, shared, turn, claim);
   }
   const uint32_t full = ptx::shared_address(&shared.full[ring.stage]);
   ptx::wait(ptx::shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
-  if (leads) {
+  if (is_leader) {
     shared.tiles[ring.stage].expert = -1;
     ptx::arrive(full);
   }
   if constexpr (kGathers) {
     ptx::arrive(full);
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    ptx::wait_for_copies();
   }
 }
 

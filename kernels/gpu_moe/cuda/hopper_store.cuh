@@ -1,17 +1,18 @@
-// Takes results from the accumulators to global memory, through shared memory and the copy engine.
+// Takes results from the accumulators to global memory, through shared memory and TMA.
 //
 // A warp holds 16 rows of a tile. Lane l has rows l / 4 and l / 4 + 8, and of each 8 columns the
 // two from 2 * (l % 4):   sums[4 * (column / 8) + 2 * (row / 8) + column % 2].
 #pragma once
 
-#include "kernels/gpu_moe/cuda/hopper_ptx.cuh"
+#include "kernels/base/cuda/ptx/copy.cuh"
+#include "kernels/gpu_moe/cuda/common.cuh"
 
 namespace moekit {
 
 constexpr int kWarpRows = 16;
 constexpr int kGroupRows = 64;
 constexpr int kGroupThreads = 128;
-// Two buffers, so that one fills while the other drains.
+// Two buffers, so that one fills while the other is stored.
 constexpr int kGroupStagingBytes = 2 * kGroupRows * kBoxRowBytes;
 
 using Sums = float[128];
@@ -53,7 +54,7 @@ class Store {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      ptx::store_matrices<false>(box + swizzled(lane % 16, 2 * i + lane / 16), chunk + 4 * i);
+      ptx::store_matrices(box + swizzled(lane % 16, 2 * i + lane / 16), chunk + 4 * i);
     }
     ptx::fence_async();
     __syncwarp();
@@ -64,7 +65,7 @@ class Store {
   // which would wait for the caller's loads in flight. `put` takes one half of a box's columns.
   __device__ __forceinline__ void put(int box, int half, const uint32_t (&values)[4]) const {
     const int lane = threadIdx.x % kWarp;
-    ptx::store_matrices<false>(small_box(box) + swizzled(lane % 8, 4 * half + lane / 8), values);
+    ptx::store_matrices(small_box(box) + swizzled(lane % 8, 4 * half + lane / 8), values);
   }
 
   // Lane l gets piece l % 8 of row l / 8 of one half of a box's rows.
@@ -74,12 +75,11 @@ class Store {
   }
 
   // Stores the transpose of the warp group's 64 x 64 values.
-  __device__ __forceinline__ void columns(const Chunk& chunk, const CUtensorMap& map,
-                                          ptx::InStack at) {
+  __device__ __forceinline__ void columns(const Chunk& chunk, const CUtensorMap& map, InStack at) {
     const int lane = threadIdx.x % kWarp;
-    const bool leads = threadIdx.x % kGroupThreads == 0;
+    const bool is_leader = threadIdx.x % kGroupThreads == 0;
     const uint32_t box = next_buffer();
-    if (leads) ptx::wait_for_stores<1>();
+    if (is_leader) ptx::wait_for_stores<1>();
     ptx::sync_threads<kGroupThreads>(barrier_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -88,7 +88,7 @@ class Store {
     }
     ptx::fence_async();
     ptx::sync_threads<kGroupThreads>(barrier_);
-    if (leads) ptx::store_box(box, map, at);
+    if (is_leader) ptx::store_box(box, map, at);
   }
 
   // The place of a row's 16-byte piece in a box.
@@ -110,7 +110,7 @@ class Store {
 
   uint32_t staging_;
   int barrier_;
-  int warp_ = ptx::uniform(threadIdx.x / kWarp % 4);
+  int warp_ = uniform(threadIdx.x / kWarp % 4);
   uint32_t buffer_ = 0;
 };
 

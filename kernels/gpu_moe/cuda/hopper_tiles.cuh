@@ -55,7 +55,7 @@ constexpr int kBandTiles = 16;
 constexpr int kPairedRows = 512;
 constexpr int kPairedSlots = 16384;
 // More than the tiles by which one block of a pair can lead the other, which is kStages + 1.
-constexpr int kTickets = 8;
+constexpr int kClaims = 8;
 
 struct Shared {
   char left[kStages][kLeftBytes];
@@ -63,22 +63,12 @@ struct Shared {
   char staging[2 * kGroupStagingBytes];
   uint64_t full[kStages];
   uint64_t empty[kStages];
-  uint64_t drawn[kTickets];
-  int tickets[kTickets];
+  uint64_t claimed[kClaims];
+  int claims[kClaims];
   Tile tiles[kStages];  // beside a tile's first stage
 };
 
-struct Ring {
-  int stage = 0;
-  int phase = 0;
-
-  __device__ __forceinline__ void advance() {
-    if (++stage == kStages) {
-      stage = 0;
-      phase ^= 1;
-    }
-  }
-};
+using Ring = ptx::Ring<kStages>;
 
 __device__ __forceinline__ int rank(const Operands& operands) {
   return blockIdx.x & (operands.cluster - 1);

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kColumns = kTileN / 2;
 
-template <typename T, int kActivation>
+template <typename T, typename G>
 struct Up {
   using Element = T;
   static constexpr Left kLeft = Left::kTokens;
@@ -40,13 +40,13 @@ struct Up {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const int at = 32 * index + 2 * i;
-        chunk[i] = pack<T>(activate<kActivation>(sums[at], sums[kUp + at]).value,
-                           activate<kActivation>(sums[at + 1], sums[kUp + at + 1]).value);
+        chunk[i] = pack<T>(activate<G>(sums[at], sums[kUp + at]).value,
+                           activate<G>(sums[at + 1], sums[kUp + at + 1]).value);
       }
-      store.rows(chunk, hidden, ptx::InRows{column, row, tile.start, tile.count});
+      store.rows(chunk, hidden, InRows{column, row, tile.start, tile.count});
     }
     if (!pre) return;
-    // Last, because the fence in `rows` would wait for these stores to land.
+    // Last, because the fence in `rows` would wait for these stores to complete.
 #pragma unroll
     for (int index = 0; index < kColumns / kBoxColumns; ++index) {
       keep(tile, sums + 32 * index, sums + kUp + 32 * index, first + index * kBoxColumns);
@@ -71,28 +71,33 @@ struct Up {
   }
 };
 
-}  // namespace
+struct UpCall {
+  void *x, *gate_up, *bias, *hidden;
+  uint4* pre;
+  int* table;
+  Dtype dtype;
+  Activation activation;
+  int slots, experts, hidden_size, width;
 
-MOEKIT_EXPORT moekit_up(int device, cudaStream_t stream, const void* x, const void* gate_up,
-                        const void* bias, int* table, void* hidden, uint4* pre, int dtype,
-                        int activation, int slots, int experts, int hidden_size, int width) {
-  return on_device(device, [&] {
-    const Operands operands{{},
-                            stack_map(gate_up, 2 * experts, width, hidden_size, kColumns),
-                            x,
-                            hidden_size,
-                            ceil_div(width, kColumns),
-                            Routing(table, slots, experts)};
+  void run(int device, cudaStream_t stream) const {
+    const Routing routing(table, slots, experts);
+    const CUtensorMap right = stack_map(gate_up, 2 * experts, width, hidden_size, kColumns);
+    const Operands operands{{}, right, x, hidden_size, ceil_div(width, kColumns), routing};
     const CUtensorMap result = ragged_map(hidden, width, width, kWarpRows);
     with_half_type(dtype, [&](auto element) {
       using T = decltype(element);
-      with_activation(activation, [&](auto kind) {
-        using Problem = Up<T, decltype(kind)::value>;
+      with_gating(activation, [&](auto gating) {
+        using Problem = Up<T, decltype(gating)>;
         launch_gemm(device, stream,
                     Problem{operands, result, static_cast<const T*>(bias), pre, width});
       });
     });
-  });
-}
+  }
+};
+
+}  // namespace
+
+MOEKIT_EXPORT(up, UpCall, x, gate_up, bias, hidden, pre, table, dtype, activation, slots, experts,
+              hidden_size, width)
 
 }  // namespace moekit

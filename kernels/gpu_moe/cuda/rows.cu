@@ -108,58 +108,51 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x % kWarp == 0) dots[slot] = sum;
 }
 
-// Calls `body` with the widest vector that divides a row, and the layout in such vectors.
-template <typename Body>
-void with_vector(int dtype, int* table, int tokens, int top_k, int experts, int width, Body body) {
-  const auto with_element = [&](auto element) {
-    using T = decltype(element);
-    constexpr int kWide = 16 / sizeof(T);
-    const Routing routing(table, tokens * top_k, experts);
-    if (width % kWide == 0) {
-      body(Vector<T, kWide>{}, Layout{routing, tokens, top_k, width / kWide});
+enum class Operation { kGather, kCombine, kRowDots };
+
+// `by_token` is [tokens, width] and `by_row` [slots, width]. `by_slot` has the routing weights, or
+// null; for kRowDots it is the float32 result.
+template <Operation kOperation>
+struct RowsCall {
+  void *by_token, *by_row, *by_slot;
+  int* table;
+  Dtype dtype, slot_dtype;
+  int tokens, top_k, experts, width;
+
+  template <typename V>
+  void launch_with(cudaStream_t stream) const {
+    const Layout layout{Routing(table, tokens * top_k, experts), tokens, top_k, width / V::kSize};
+    const Floats weights{by_slot, slot_dtype};
+    V *x = static_cast<V*>(by_token), *rows = static_cast<V*>(by_row);
+    if constexpr (kOperation == Operation::kGather) {
+      launch(gather_kernel<V>, layout.blocks(), kThreads, 0, stream, x, weights, layout, rows);
+    } else if constexpr (kOperation == Operation::kCombine) {
+      launch(combine_kernel<V>, layout.blocks(), kThreads, 0, stream, rows, weights, layout, x);
     } else {
-      body(Vector<T, 1>{}, Layout{routing, tokens, top_k, width});
+      launch(row_dots_kernel<V>, ceil_div(tokens * top_k, kThreads / kWarp), kThreads, 0, stream, x,
+             rows, layout, static_cast<float*>(by_slot));
     }
-  };
-  dtype == kFloat32 ? with_element(float{}) : with_half_type(dtype, with_element);
-}
+  }
+
+  // Uses 16-byte vectors where they divide a row.
+  void run(int, cudaStream_t stream) const {
+    const auto with_element = [&](auto element) {
+      using T = decltype(element);
+      constexpr int kWide = 16 / sizeof(T);
+      if (width % kWide == 0) return this->template launch_with<Vector<T, kWide>>(stream);
+      this->template launch_with<Vector<T, 1>>(stream);
+    };
+    dtype == Dtype::kFloat32 ? with_element(float{}) : with_half_type(dtype, with_element);
+  }
+};
 
 }  // namespace
 
-MOEKIT_EXPORT moekit_gather(int device, cudaStream_t stream, const void* x, void* weights,
-                            int* table, void* rows, int dtype, int weights_dtype, int tokens,
-                            int top_k, int experts, int width) {
-  return on_device(device, [&] {
-    with_vector(dtype, table, tokens, top_k, experts, width, [&](auto vector, Layout layout) {
-      using V = decltype(vector);
-      launch(gather_kernel<V>, layout.blocks(), kThreads, 0, stream, static_cast<const V*>(x),
-             Floats{weights, weights_dtype}, layout, static_cast<V*>(rows));
-    });
-  });
-}
-
-MOEKIT_EXPORT moekit_combine(int device, cudaStream_t stream, const void* rows, void* weights,
-                             int* table, void* y, int dtype, int weights_dtype, int tokens,
-                             int top_k, int experts, int width) {
-  return on_device(device, [&] {
-    with_vector(dtype, table, tokens, top_k, experts, width, [&](auto vector, Layout layout) {
-      using V = decltype(vector);
-      launch(combine_kernel<V>, layout.blocks(), kThreads, 0, stream, static_cast<const V*>(rows),
-             Floats{weights, weights_dtype}, layout, static_cast<V*>(y));
-    });
-  });
-}
-
-MOEKIT_EXPORT moekit_row_dots(int device, cudaStream_t stream, const void* x, const void* rows,
-                              int* table, float* dots, int dtype, int tokens, int top_k,
-                              int experts, int width) {
-  return on_device(device, [&] {
-    with_vector(dtype, table, tokens, top_k, experts, width, [&](auto vector, Layout layout) {
-      using V = decltype(vector);
-      launch(row_dots_kernel<V>, ceil_div(layout.routing.slots, kThreads / kWarp), kThreads, 0,
-             stream, static_cast<const V*>(x), static_cast<const V*>(rows), layout, dots);
-    });
-  });
-}
+#define MOEKIT_EXPORT_ROWS(name, operation)                                                    \
+  MOEKIT_EXPORT(name, RowsCall<Operation::operation>, by_token, by_row, by_slot, table, dtype, \
+                slot_dtype, tokens, top_k, experts, width)
+MOEKIT_EXPORT_ROWS(gather, kGather)
+MOEKIT_EXPORT_ROWS(combine, kCombine)
+MOEKIT_EXPORT_ROWS(row_dots, kRowDots)
 
 }  // namespace moekit

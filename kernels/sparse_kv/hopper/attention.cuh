@@ -8,7 +8,6 @@
 #include "kernels/sparse_kv/hopper/layout.cuh"
 #include "kernels/sparse_kv/hopper/merging.cuh"
 #include "kernels/sparse_kv/hopper/narrow.cuh"
-#include "kernels/sparse_kv/hopper/ptx.cuh"
 #include "kernels/sparse_kv/hopper/wide.cuh"
 
 namespace moekit::sparse_kv {
@@ -18,8 +17,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     attend(const __grid_constant__ Job job, const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  // The shuffle tells the compiler that the branch is the same for the whole warp.
-  if (__shfl_sync(~0u, threadIdx.x / kWarpgroup, 0) == 0) {
+  if (uniform(threadIdx.x / kWarpgroup) == 0) {
     ptx::grow_registers<kNarrow ? 232 : 184>();
     if constexpr (kNarrow) {
       narrow::compute_weights<Element>(job, shared);
@@ -35,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   __syncwarp();
-  merge_shares<Element>(job, shared);
+  merge_partials<Element>(job, shared);
 }
 
 }  // namespace moekit::sparse_kv

@@ -1,10 +1,9 @@
 // The Hopper kernel's arguments, its division of work and its shared memory.
 #pragma once
 
-#include <cuda.h>
-
-#include <cstdint>
-
+#include "kernels/base/cuda/ptx/copy.cuh"
+#include "kernels/base/cuda/ptx/mma.cuh"
+#include "kernels/base/cuda/warp.cuh"
 #include "kernels/sparse_kv/selection.h"
 
 namespace moekit::sparse_kv {
@@ -28,8 +27,7 @@ constexpr int kMaxCluster = 8;
 //   rows 56..63  | columns 0..63 | 64..127 | ... | 448..511 |
 //   | rows 0..7 | 8..15 | ... | 56..63 |                           rope, later the softmax weights
 //
-// so that neighbouring rows of the cache arrive as one box, in the order in which memory holds
-// them.
+// so that neighbouring rows of the cache arrive as one box, in the order in which they are stored.
 constexpr int kAtomRows = 8;
 constexpr int kAtomColumns = 64;
 constexpr int kAtomRowBytes = 128;
@@ -46,7 +44,7 @@ __device__ inline int swizzled(unsigned row, unsigned piece, int band_bytes) {
          (piece ^ row) % 8 * 16;
 }
 
-// `_Problem` in _hopper.py has the same fields in the same order.
+// The arguments that _launch.py passes.
 struct Problem {
   Selection selection;
   const uint16_t* q;  // [queries, kv_heads * group, kRank + kRope]
@@ -60,7 +58,7 @@ struct Problem {
   int32_t block_heads;   // Those of a thread block, at most kHeads.
   int32_t segment_rows;  // Divides kTileRows, block_len and page_size: one copy fetches a segment.
   int32_t split_segments, cluster, clusters;
-  int32_t is_bf16;
+  Dtype dtype;
   float scale_log2;
 };
 
@@ -117,7 +115,7 @@ struct Work {
 };
 
 // One split's result for one head.
-struct alignas(16) Share {
+struct alignas(16) Partial {
   float sums[kRank];  // The weighted values. merging.cuh has their order.
   float2 softmax;     // The exponent that was subtracted, and the sum of the weights.
   float padding[14];  // Against bank conflicts.
@@ -127,7 +125,7 @@ struct Shared {
   union {
     int32_t blocks[kTileBytes / sizeof(int32_t)];  // Before the first tile: every slot's block.
     uint8_t tiles[kStages][kTileBytes];
-    Share shares[kHeads + kMaxCluster];  // After the last tile, by split and owned head.
+    Partial partials[kHeads + kMaxCluster];  // After the last tile, by split and owned head.
   };
   union {
     uint8_t q_rope[kRopeBytes];                 // Of the wide kernel.
@@ -136,7 +134,7 @@ struct Shared {
   uint4 q_tail[2][kHeads];      // The last 16 latent columns, for which the registers have no room.
   uint64_t loaded[kStages];     // Barrier: the tile has arrived.
   uint64_t weighted[kStages];   // Barrier: its weights and `rescale` are written.
-  uint64_t received;            // Barrier: the other splits' shares have arrived.
+  uint64_t received;            // Barrier: the other splits' partial results have arrived.
   uint64_t real_rows[kStages];  // A bit for each row that is no hole.
   uint8_t rescale[kStages][kHeads];  // Powers of two, as a float's exponent field.
   int32_t segment_start[kMaxSegments];
@@ -153,6 +151,8 @@ __device__ inline int first_row() {
 }
 __device__ inline int first_column() { return threadIdx.x % 4 * 2; }
 
-enum Barrier { kEveryone = 1, kScoreGroup, kValueGroups };
+using Ring = ptx::Ring<kStages>;
+
+enum Barrier { kAllThreads = 1, kScoreGroup, kValueGroups };
 
 }  // namespace moekit::sparse_kv

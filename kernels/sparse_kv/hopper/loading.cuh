@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/sparse_kv/hopper/layout.cuh"
-#include "kernels/sparse_kv/hopper/ptx.cuh"
 
 namespace moekit::sparse_kv {
 
@@ -12,7 +11,7 @@ __device__ inline int64_t list_blocks(const Job& job, const Work& work, Shared& 
                                       int thread) {
   const Selection& selection = job.selection;
   const auto [sequence, query] = job.by_queries.divide(work.query);
-  // A page's look-up waits for its block's. This way it at least finds the table in the cache.
+  // Pages can be looked up only once the blocks are known, so the table is prefetched meanwhile.
   if (thread * 32 < selection.max_pages) {
     ptx::prefetch_to_l2(selection.block_table + int64_t{sequence} * selection.max_pages +
                         thread * 32);
@@ -58,7 +57,7 @@ __device__ inline void list_segments(const Job& job, const Work& work, Shared& s
       start = selection.cache_row(sequence, entry, offset);
       if (is_repeat(shared, slot)) start = -1;
     }
-    const uint32_t found = __ballot_sync(~0u, start >= 0);
+    const uint32_t found = __ballot_sync(kAllLanes, start >= 0);
     if (start >= 0) {
       const int index = listed + __popc(found & ((1u << lane) - 1));
       shared.segment_start[index] = start;
@@ -88,23 +87,16 @@ __device__ inline void request_tile(const Job& job, const Maps& maps, int kv_hea
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
     const int band = static_cast<uint32_t>(shared.segment_start[first + i]) / kAtomRows;
-    ptx::copy_box(to + i * rows * (kBandBytes / kAtomRows), maps.latent, kv_head * kLatentAtoms,
-                  band, shared.loaded[stage]);
-    ptx::copy_box(to + kRopeOffset + i * rows * kAtomRowBytes, maps.rope, kv_head, band,
-                  shared.loaded[stage]);
+    ptx::load_box(to + i * rows * (kBandBytes / kAtomRows), maps.latent,
+                  int4{0, 0, kv_head * kLatentAtoms, band},
+                  ptx::shared_address(&shared.loaded[stage]));
+    ptx::load_box(to + kRopeOffset + i * rows * kAtomRowBytes, maps.rope, int4{0, 0, kv_head, band},
+                  ptx::shared_address(&shared.loaded[stage]));
     real |= ~0ull >> (64 - shared.segment_length[first + i]) << (i * rows);
   }
   shared.real_rows[stage] = real;
   ptx::arrive_expecting(shared.loaded[stage], count * rows * (kTileBytes / kTileRows));
 }
-
-struct Ring {
-  int stage = 0, parity = 0;
-
-  __device__ void next() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
-  }
-};
 
 // Returns once the first tiles are requested and the query is loaded.
 __device__ inline void start_loading(const Job& job, const Maps& maps, const Work& work,
@@ -119,15 +111,16 @@ __device__ inline void start_loading(const Job& job, const Maps& maps, const Wor
     }
     ptx::init_barrier(shared.received, 1);
     ptx::arrive_expecting(shared.received, bytes_to_receive(job, work));
-    ptx::publish_barriers();
+    ptx::fence_barrier_init();
   }
   const int64_t visible_tokens = list_blocks(job, work, shared, thread);
-  ptx::sync<kValueGroups, kValueThreads>();
+  ptx::sync_threads<kValueThreads>(kValueGroups);
   if (thread < 32) list_segments(job, work, shared, visible_tokens);
 #pragma unroll 1
   for (int tile = 0; tile < kStages; ++tile) {
     __syncwarp();
-    if (tile == kStages - 1) ptx::sync<kEveryone, kThreads>();  // The query has left this stage.
+    if (tile == kStages - 1)
+      ptx::sync_threads<kThreads>(kAllThreads);  // The query has left this stage.
     if (thread == 0) request_tile(job, maps, work.kv_head, shared, tile, tile);
   }
   __syncwarp();
@@ -136,7 +129,7 @@ __device__ inline void start_loading(const Job& job, const Maps& maps, const Wor
 // Called by both value warpgroups when they are done with a tile.
 __device__ inline void replace_tile(const Job& job, const Maps& maps, const Work& work,
                                     Shared& shared, int tile, int stage) {
-  ptx::sync<kValueGroups, kValueThreads>();
+  ptx::sync_threads<kValueThreads>(kValueGroups);
   if (threadIdx.x == kWarpgroup)
     request_tile(job, maps, work.kv_head, shared, tile + kStages, stage);
   __syncwarp();

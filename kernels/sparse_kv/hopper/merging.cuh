@@ -1,16 +1,19 @@
 // The splits of a cluster send each head's result to the block that owns that head, which merges
 // them.
 //
-// A thread sends four values of a row at once, so each 16 columns of a share are in the order
-// 0 1 8 9 | 2 3 10 11 | 4 5 12 13 | 6 7 14 15.
+// A thread sends four values of a row at once, so each 16 columns of a `Partial` are in the
+// order 0 1 8 9 | 2 3 10 11 | 4 5 12 13 | 6 7 14 15.
 #pragma once
 
 #include <math_constants.h>
 
 #include "kernels/sparse_kv/hopper/layout.cuh"
-#include "kernels/sparse_kv/hopper/ptx.cuh"
 
 namespace moekit::sparse_kv {
+
+__device__ inline uint32_t address_in(int rank, const void* shared) {
+  return ptx::in_block(ptx::shared_address(shared), rank);
+}
 
 __device__ inline int owned_heads(const Job& job, const Work& work) {
   return max(0, min(job.owned_heads, work.heads - work.rank * job.owned_heads));
@@ -18,15 +21,15 @@ __device__ inline int owned_heads(const Job& job, const Work& work) {
 
 __device__ inline int bytes_to_receive(const Job& job, const Work& work) {
   return (job.cluster - 1) * owned_heads(job, work) *
-         (sizeof(Share::sums) + sizeof(Share::softmax));
+         (sizeof(Partial::sums) + sizeof(Partial::softmax));
 }
 
-// The shares replace the tiles, here and in the other blocks. Called by every thread.
+// The partial results replace the tiles, here and in the other blocks. Called by every thread.
 __device__ inline void wait_until_tiles_are_free(const Job& job) {
   if (job.cluster > 1) {
-    ptx::meet_cluster();
+    ptx::sync_cluster();
   } else {
-    ptx::sync<kEveryone, kThreads>();
+    ptx::sync_threads<kThreads>(kAllThreads);
   }
 }
 
@@ -38,11 +41,11 @@ __device__ inline void send_softmax(const Job& job, const Work& work, Shared& sh
   if (column > 2 || head >= work.heads) return;
   const float2 softmax = column ? float2{exponent[1], sum[1]} : float2{exponent[0], sum[0]};
   const auto [owner, index] = job.by_owned_heads.divide(head);
-  float2& to = shared.shares[work.rank * job.owned_heads + index].softmax;
+  float2& to = shared.partials[work.rank * job.owned_heads + index].softmax;
   if (owner == work.rank) {
     to = softmax;
   } else {
-    ptx::send(ptx::address_in(owner, &to), softmax, ptx::address_in(owner, &shared.received));
+    ptx::send(address_in(owner, &to), softmax, address_in(owner, &shared.received));
   }
 }
 
@@ -53,8 +56,8 @@ __device__ void send_sums(const Job& job, const Work& work, Shared& shared, int 
   for (int row = 0; row < 2; ++row) {
     if (first_head + 8 * row >= work.heads) return;
     const auto [owner, index] = job.by_owned_heads.divide(first_head + 8 * row);
-    float* share = shared.shares[work.rank * job.owned_heads + index].sums;
-    auto* to = reinterpret_cast<float4*>(share + column + 2 * first_column());
+    float* partial = shared.partials[work.rank * job.owned_heads + index].sums;
+    auto* to = reinterpret_cast<float4*>(partial + column + 2 * first_column());
     const auto four = [&](int step) {
       const int i = 8 * step + 2 * row;
       return float4{sums[i], sums[i + 1], sums[i + 4], sums[i + 5]};
@@ -63,8 +66,8 @@ __device__ void send_sums(const Job& job, const Work& work, Shared& shared, int 
 #pragma unroll
       for (int step = 0; step < kCount / 8; ++step) to[4 * step] = four(step);
     } else {
-      const uint32_t theirs = ptx::address_in(owner, to);
-      const uint32_t barrier = ptx::address_in(owner, &shared.received);
+      const uint32_t theirs = address_in(owner, to);
+      const uint32_t barrier = address_in(owner, &shared.received);
 #pragma unroll
       for (int step = 0; step < kCount / 8; ++step) {
         ptx::send(theirs + 64 * step, four(step), barrier);
@@ -85,7 +88,7 @@ __device__ void merge_heads(const Job& job, Shared& shared) {
   const int64_t first_row = work.part * rows + work.first_row + work.rank * job.owned_heads;
   const int lane = threadIdx.x % 32, steps = owned_heads(job, work) * kHeadSteps;
   const int lane_column = lane / 4 * 16 + lane % 2 * 8 + lane / 2 % 2 * 4;
-  ptx::sync<kEveryone, kThreads>();
+  ptx::sync_threads<kThreads>(kAllThreads);
   if (job.cluster > 1) ptx::wait_for_cluster(shared.received, 0);
 #pragma unroll 1
   for (int step = threadIdx.x / 32; step < steps; step += kThreads / 32) {
@@ -96,19 +99,20 @@ __device__ void merge_heads(const Job& job, Shared& shared) {
 #pragma unroll
     for (int split = 0; split < kSplits; ++split) {
       const bool exists = split < job.cluster;
-      const Share& share = shared.shares[split * job.owned_heads + index];
-      softmax[split] = exists ? share.softmax : float2{-CUDART_MAX_NORMAL_F, 0.0f};
+      const Partial& partial = shared.partials[split * job.owned_heads + index];
+      softmax[split] = exists ? partial.softmax : float2{-CUDART_MAX_NORMAL_F, 0.0f};
       exponent = fmaxf(exponent, softmax[split].x);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         pieces[split][i] =
-            exists ? reinterpret_cast<const float4*>(share.sums + column)[i * 32 + lane] : float4{};
+            exists ? reinterpret_cast<const float4*>(partial.sums + column)[i * 32 + lane]
+                   : float4{};
       }
     }
     float factors[kSplits];
 #pragma unroll
     for (int split = 0; split < kSplits; ++split) {
-      factors[split] = ptx::exp2(softmax[split].x - exponent);
+      factors[split] = fast_exp2(softmax[split].x - exponent);
       total += factors[split] * softmax[split].y;
     }
     const float inverse = total == 0.0f ? 0.0f : __fdividef(1.0f, total);
@@ -124,8 +128,8 @@ __device__ void merge_heads(const Job& job, Shared& shared) {
                sum.w + factor * piece.w};
       }
       // Two lanes swap halves, which leaves each with four neighbouring columns.
-      const float a = __shfl_xor_sync(~0u, lane % 2 ? sum.x : sum.z, 1);
-      const float b = __shfl_xor_sync(~0u, lane % 2 ? sum.y : sum.w, 1);
+      const float a = __shfl_xor_sync(kAllLanes, lane % 2 ? sum.x : sum.z, 1);
+      const float b = __shfl_xor_sync(kAllLanes, lane % 2 ? sum.y : sum.w, 1);
       merged[i] = lane % 2 ? float4{a, b, sum.z, sum.w} : float4{sum.x, sum.y, a, b};
     }
 
@@ -134,8 +138,7 @@ __device__ void merge_heads(const Job& job, Shared& shared) {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         reinterpret_cast<uint2*>(job.out + first)[i * 32] = {
-            ptx::pack<Element>(merged[i].x, merged[i].y),
-            ptx::pack<Element>(merged[i].z, merged[i].w)};
+            pack<Element>(merged[i].x, merged[i].y), pack<Element>(merged[i].z, merged[i].w)};
       }
     } else {
 #pragma unroll
@@ -148,7 +151,7 @@ __device__ void merge_heads(const Job& job, Shared& shared) {
 }
 
 template <typename Element>
-__device__ void merge_shares(const Job& job, Shared& shared) {
+__device__ void merge_partials(const Job& job, Shared& shared) {
   if (job.cluster == 1) {
     merge_heads<Element, 1, 4>(job, shared);
   } else if (job.cluster == 2) {

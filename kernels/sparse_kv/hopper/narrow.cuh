@@ -5,7 +5,6 @@
 #include "kernels/sparse_kv/hopper/layout.cuh"
 #include "kernels/sparse_kv/hopper/loading.cuh"
 #include "kernels/sparse_kv/hopper/merging.cuh"
-#include "kernels/sparse_kv/hopper/ptx.cuh"
 #include "kernels/sparse_kv/hopper/softmax.cuh"
 
 namespace moekit::sparse_kv::narrow {
@@ -32,7 +31,7 @@ __device__ inline void load_query(const Job& job, const Work& work, Shared& shar
     ptx::copy_16(in_tile(staging, row, step, piece), from + step * 16, real);
   }
   ptx::wait_for_copies();
-  ptx::sync<kScoreGroup, kWarpgroup>();
+  ptx::sync_threads<kWarpgroup>(kScoreGroup);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     ptx::load_matrices(query[step], in_tile(staging, lane % 16, step, lane / 16));
@@ -50,7 +49,7 @@ __device__ void multiply_keys(float (&scores)[8], const uint32_t (&query)[kSteps
   for (int step = 0; step < kSteps; ++step) {
     uint32_t keys[4];
     ptx::load_matrices(keys, in_tile(tile, row, step, piece));
-    ptx::product_16<Element>(chains[step % kChains], query[step], keys);
+    ptx::mma_16<Element>(chains[step % kChains], query[step], keys);
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) scores[i] = chains[0][i] + chains[1][i] + chains[2][i];
@@ -64,7 +63,7 @@ __device__ inline void exchange(float4 (&table)[kNarrowHeads], float first, floa
     reinterpret_cast<float*>(&table[head])[warp] = first;
     reinterpret_cast<float*>(&table[head + 8])[warp] = second;
   }
-  ptx::sync<kScoreGroup, kWarpgroup>();
+  ptx::sync_threads<kWarpgroup>(kScoreGroup);
   all[0] = table[head];
   all[1] = table[head + 8];
 }
@@ -74,26 +73,26 @@ __device__ void compute_weights(const Job& job, Shared& shared) {
   const Work work(job);
   uint32_t query[kSteps][4];
   load_query(job, work, shared, query);
-  ptx::sync<kEveryone, kThreads>();
+  ptx::sync_threads<kThreads>(kAllThreads);
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   float exponent[2] = {-CUDART_MAX_NORMAL_F, -CUDART_MAX_NORMAL_F}, sum[2] = {};
   float4 all[2];
   Ring ring;
-  for (int left = tile_count(job, shared); left > 0; --left, ring.next()) {
+  for (int left = tile_count(job, shared); left > 0; --left, ring.advance()) {
     const uint32_t tile = ptx::shared_address(shared.tiles[ring.stage]);
     float scores[8];
-    ptx::wait(shared.loaded[ring.stage], ring.parity);
+    ptx::wait(shared.loaded[ring.stage], ring.phase);
     multiply_keys<Element>(scores, query, tile);
 #pragma unroll
     for (float& score : scores) score *= job.scale_log2;
     // Another warp may still be reading the holes that this zeroes, but it discards their scores.
-    hide_holes(scores, warp * 16, shared, ring.stage);
+    mask_holes(scores, warp * 16, shared, ring.stage);
     exchange(shared.by_warp[ring.stage], row_maximum<0>(scores), row_maximum<1>(scores), all);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float largest = fmaxf(fmaxf(all[i].x, all[i].y), fmaxf(all[i].z, all[i].w));
-      const uint32_t rescale = follow_maximum(largest, exponent[i]);
+      const uint32_t rescale = update_maximum(largest, exponent[i]);
       sum[i] *= power_of_two(rescale);
       if (warp == 0 && first_column() == 0) shared.rescale[ring.stage][lane / 4 + 8 * i] = rescale;
     }
@@ -117,10 +116,10 @@ __device__ void sum_values(const Job& job, const Maps& maps, Shared& shared) {
   const int atom = (threadIdx.x - kWarpgroup) / 32, lane = threadIdx.x % 32;
   float sums[kAtomColumns / 2] = {};
   Ring ring;
-  for (int tile = 0; tile < tiles; ++tile, ring.next()) {
+  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
     const uint32_t start = ptx::shared_address(shared.tiles[ring.stage]);
-    ptx::wait(shared.loaded[ring.stage], ring.parity);
-    ptx::wait(shared.weighted[ring.stage], ring.parity);
+    ptx::wait(shared.loaded[ring.stage], ring.phase);
+    ptx::wait(shared.weighted[ring.stage], ring.phase);
 #pragma unroll
     for (int i = 0; i < kAtomColumns / 2; ++i) {
       sums[i] *= power_of_two(shared.rescale[ring.stage][lane / 4 + i / 2 % 2 * 8]);
@@ -131,11 +130,11 @@ __device__ void sum_values(const Job& job, const Maps& maps, Shared& shared) {
       ptx::load_matrices(weights, in_tile(start, lane % 16, kLatentSteps + step, lane / 16));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        ptx::load_transposed(values[i], in_tile(start, lane % 16, i, lane / 16) +
-                                            step * 2 * kBandBytes + atom * kAtomBytes);
+        ptx::load_matrices<true>(values[i], in_tile(start, lane % 16, i, lane / 16) +
+                                                step * 2 * kBandBytes + atom * kAtomBytes);
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::product_16<Element>(&sums[8 * i], weights, values[i]);
+      for (int i = 0; i < 4; ++i) ptx::mma_16<Element>(&sums[8 * i], weights, values[i]);
     }
     replace_tile(job, maps, work, shared, tile, ring.stage);
   }

@@ -4,17 +4,16 @@
 #include <math_constants.h>
 
 #include "kernels/sparse_kv/hopper/layout.cuh"
-#include "kernels/sparse_kv/hopper/ptx.cuh"
 
 namespace moekit::sparse_kv {
 
 // Weights may reach 2^8 before the running maximum moves, so most tiles rescale nothing.
-constexpr float kExponentSlack = 8.0f;
+constexpr float kExponentMargin = 8.0f;
 constexpr uint32_t kExponentOfOne = 127;
 
 __device__ inline float power_of_two(uint32_t field) { return __uint_as_float(field << 23); }
 
-// A hole's weight is zero, but what the copy engine left in its row may be NaN.
+// A hole's weight is zero, but what TMA left in its row may be NaN.
 __device__ inline void zero_holes(uint8_t* tile, uint64_t real_rows) {
 #pragma unroll 1
   for (int row = threadIdx.x / 8; row < kTileRows; row += kWarpgroup / 8) {
@@ -29,7 +28,7 @@ __device__ inline void zero_holes(uint8_t* tile, uint64_t real_rows) {
 
 // Called by the score warpgroup. The thread's scores start at the tile's row `first_token`.
 template <int kCount>
-__device__ void hide_holes(float (&scores)[kCount], int first_token, Shared& shared, int stage) {
+__device__ void mask_holes(float (&scores)[kCount], int first_token, Shared& shared, int stage) {
   const uint64_t real_rows = shared.real_rows[stage];
   if (!~real_rows) return;
   const uint64_t mine = real_rows >> (first_token + first_column());
@@ -48,20 +47,20 @@ __device__ float row_maximum(const float (&scores)[kCount]) {
   for (int i = 2 * kRow; i < kCount; i += 4) {
     largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
   }
-  largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
-  return fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
+  largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+  return fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
 }
 
 __device__ inline float row_total(float value) {
-  value += __shfl_xor_sync(~0u, value, 1);
-  return value + __shfl_xor_sync(~0u, value, 2);
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
 // Raises a row's exponent if its largest score needs that. Returns the power of two by which
 // everything summed before must be multiplied.
-__device__ inline uint32_t follow_maximum(float largest, float& exponent) {
+__device__ inline uint32_t update_maximum(float largest, float& exponent) {
   const float before = exponent;
-  if (largest - exponent > kExponentSlack) exponent = ceilf(largest);
+  if (largest - exponent > kExponentMargin) exponent = ceilf(largest);
   return __float2uint_rn(before - exponent + kExponentOfOne);  // Saturates at zero.
 }
 
@@ -71,10 +70,10 @@ __device__ void weigh(uint32_t (&pairs)[4], const float* scores, const float (&e
                       float (&sum)[2]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    pairs[i] = ptx::pack<Element>(ptx::exp2(scores[2 * i] - exponent[i % 2]),
-                                  ptx::exp2(scores[2 * i + 1] - exponent[i % 2]));
+    pairs[i] = pack<Element>(fast_exp2(scores[2 * i] - exponent[i % 2]),
+                             fast_exp2(scores[2 * i + 1] - exponent[i % 2]));
     // Summed as rounded, so that a dominant weight's rounding cancels in the quotient.
-    const float2 rounded = ptx::unpack<Element>(pairs[i]);
+    const float2 rounded = unpack<Element>(pairs[i]);
     sum[i % 2] += rounded.x + rounded.y;
   }
 }

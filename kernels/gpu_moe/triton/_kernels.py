@@ -9,33 +9,33 @@ and the spare ones return at once.
 import triton
 import triton.language as tl
 
-# As in _library.py.
-_GELU = tl.constexpr(1)
-_GELU_TANH = tl.constexpr(2)
-_GPT_OSS = tl.constexpr(3)
-
 
 @triton.jit
-def _activate(gate, up, ACTIVATION: tl.constexpr):
-    """Returns gate * share(gate) * up, and its derivatives by the gate and by up."""
-    if ACTIVATION == _GPT_OSS:
-        gate_clamped, up_clamped = gate > 7.0, tl.abs(up) > 7.0
-        gate = tl.where(gate_clamped, 7.0, gate)
-        up = tl.where(up_clamped, tl.where(up < 0, -7.0, 7.0), up) + 1.0
-        share = tl.sigmoid(1.702 * gate)
-        slope = 1.702 * share * (1.0 - share)
-    elif ACTIVATION == _GELU:
-        share = 0.5 + 0.5 * tl.erf(gate * 0.70710678)
-        slope = 0.39894228 * tl.exp(-0.5 * gate * gate)
-    elif ACTIVATION == _GELU_TANH:
-        share = tl.sigmoid(1.59576912 * gate * (1.0 + 0.044715 * gate * gate))
-        slope = share * (1.0 - share) * 1.59576912 * (1.0 + 3 * 0.044715 * gate * gate)
+def _activate(
+    gate, up, CURVE: tl.constexpr, SCALE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+):  # fmt: skip
+    """Returns the formula of formats/activations.def, and its derivatives by the gate and by up."""
+    if LIMIT > 0:
+        gate_clamped, up_clamped = gate > LIMIT, tl.abs(up) > LIMIT
+        gate = tl.where(gate_clamped, LIMIT, gate)
+        up = tl.where(up_clamped, tl.where(up < 0, -LIMIT, LIMIT), up)
+    if UP_OFFSET != 0:
+        up += UP_OFFSET
+    z = SCALE * gate
+    if CUBIC != 0:
+        z *= 1.0 + CUBIC * gate * gate
+    if CURVE == "kNormalCdf":
+        curve = 0.5 + 0.5 * tl.erf(z * 0.70710678)
+        slope = SCALE * 0.39894228 * tl.exp(-0.5 * z * z)
     else:
-        share = tl.sigmoid(gate)
-        slope = share * (1.0 - share)
-    by_gate, by_up = (share + gate * slope) * up, gate * share
+        curve = tl.sigmoid(z)
+        slope = SCALE * curve * (1.0 - curve)
+    if CUBIC != 0:
+        slope *= 1.0 + 3 * CUBIC * gate * gate
+    by_gate, by_up = (curve + gate * slope) * up, gate * curve
     value = by_up * up
-    if ACTIVATION == _GPT_OSS:
+    if LIMIT > 0:
         by_gate, by_up = tl.where(gate_clamped, 0.0, by_gate), tl.where(up_clamped, 0.0, by_up)
     return value, by_gate, by_up
 
@@ -89,7 +89,8 @@ def _wrapped(columns, N: tl.constexpr, BN: tl.constexpr):
 @triton.jit
 def up_kernel(
     x, gate_up, bias, tokens, offsets, hidden, pre, experts, stride_e, stride_n, stride_k,
-    H: tl.constexpr, N: tl.constexpr, ACTIVATION: tl.constexpr,
+    H: tl.constexpr, N: tl.constexpr, CURVE: tl.constexpr, SCALE: tl.constexpr,
+    CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
     BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     expert, first, end, n = _find_tile(offsets, experts, N, BINS, BM, BN)
@@ -120,7 +121,7 @@ def up_kernel(
     if pre is not None:
         tl.store(pre + rows[:, None] * 2 * N + columns[None, :], gate, real)
         tl.store(pre + rows[:, None] * 2 * N + N + columns[None, :], up, real)
-    value, _, _ = _activate(gate, up, ACTIVATION)
+    value, _, _ = _activate(gate, up, CURVE, SCALE, CUBIC, LIMIT, UP_OFFSET)
     tl.store(hidden + rows[:, None] * N + columns[None, :], value, real)
 
 
@@ -148,7 +149,8 @@ def project_kernel(
 def activation_grad_kernel(
     dy, down, pre, weights, order, tokens, offsets, d_pre, weighted, partial_dots,
     experts, stride_e, stride_k, stride_n,
-    H: tl.constexpr, N: tl.constexpr, ACTIVATION: tl.constexpr,
+    H: tl.constexpr, N: tl.constexpr, CURVE: tl.constexpr, SCALE: tl.constexpr,
+    CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
     BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     expert, first, end, n = _find_tile(offsets, experts, N, BINS, BM, BN)
@@ -164,7 +166,7 @@ def activation_grad_kernel(
     at = rows[:, None] * 2 * N + columns[None, :]
     gate = tl.load(pre + at, real, 0.0).to(tl.float32)
     up = tl.load(pre + at + N, real, 0.0).to(tl.float32)
-    value, by_gate, by_up = _activate(gate, up, ACTIVATION)
+    value, by_gate, by_up = _activate(gate, up, CURVE, SCALE, CUBIC, LIMIT, UP_OFFSET)
     slots = tl.load(order + rows, rows < end, 0).to(tl.int64)
     scale = tl.load(weights + slots).to(tl.float32)[:, None]
     tl.store(partial_dots + slots * tl.cdiv(N, BN) + n, tl.sum(d_hidden * value, 1), rows < end)

@@ -1,4 +1,4 @@
-"""choose_blocks in one launch. In torch it is a dozen, which outlast the attention that follows."""
+"""choose_blocks in one launch. Torch needs a dozen, which take longer than the attention."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 

@@ -16,8 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.sparse_kv._selection import Selection
-from moekit.kernels.sparse_kv._triton_merge import merge
-from moekit.kernels.sparse_kv._triton_rows import cache_rows, slot_blocks
+from moekit.kernels.sparse_kv.triton._merge import merge
+from moekit.kernels.sparse_kv.triton._rows import cache_rows, slot_blocks
 
 _LIST_ROWS = 128
 _MIN_DOT = 16

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.sparse_kv._selection import Selection
-from moekit.kernels.sparse_kv._triton_rows import cache_rows, slot_blocks
+from moekit.kernels.sparse_kv.triton._rows import cache_rows, slot_blocks
 
 _MAX_COLUMNS = tl.constexpr(512)
 _PROGRAM_ELEMENTS = 2048  # Of the latent part.
@@ -42,7 +42,7 @@ def _gather(
             real_rows += tl.where(found >= 0, tl.minimum(end - tokens, RUN), 0).to(tl.int32)
         tl.store(lengths + query, tl.sum(real_rows))
     else:
-        # The page's look-up waits for the block's. This way it at least finds the table in cache.
+        # The page can be looked up only once the block is known, so the table is read ahead.
         ahead = tl.arange(0, 32) * 32
         tl.load(page_list + ahead, mask=ahead < max_pages, volatile=True)
 

@@ -1,0 +1,1 @@
+"""The CUDA library, and its two back ends: "hopper" and "decode"."""

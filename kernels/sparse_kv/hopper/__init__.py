@@ -1,0 +1,1 @@
+"""The fused attention for Hopper GPUs, in CUDA."""
