@@ -10,7 +10,7 @@ CUDA = {
         "cuda/hopper_up.cu",
         "cuda/rows.cu",
     ],
-    "deps": ["//kernels/base/cuda:headers"],
+    "deps": ["//kernels/base:cuda_headers", "//kernels/formats:headers"],
     # wgmma exists only in sm_90a, whose machine code every sm_90 GPU runs.
     "archs": ["sm_80", "sm_90a", "compute_90"],
     # The passes for other GPUs see the Hopper kernels' constants as unused.

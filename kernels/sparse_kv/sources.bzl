@@ -9,6 +9,6 @@ NATIVE = {
 CUDA = {
     "library": "libhopper_attention",
     "srcs": ["hopper/launch.cu"],
-    "deps": ["//kernels/base/cuda:headers"],
+    "deps": ["//kernels/base:cuda_headers", "//kernels/formats:headers"],
     "archs": ["sm_90a"],
 }

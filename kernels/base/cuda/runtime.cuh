@@ -10,8 +10,6 @@
 #include <string>
 #include <type_traits>
 
-#include "kernels/formats/dtype.h"
-
 namespace moekit {
 
 inline void check(cudaError_t status) {
@@ -33,14 +31,6 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shar
   if (blocks > INT32_MAX) throw std::runtime_error("the input is too large for one launch");
   kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, stream>>>(arguments...);
   check(cudaGetLastError());
-}
-
-// Calls `body` with a value of the 16-bit type that `dtype` names.
-template <typename Body>
-void with_half_type(Dtype dtype, Body body) {
-  if (dtype == Dtype::kBfloat16) return body(nv_bfloat16{});
-  if (dtype == Dtype::kFloat16) return body(half{});
-  throw std::runtime_error("the type must be bfloat16 or float16");
 }
 
 // Runs a call with `device` current. Returns null, or the text of an error.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/base/cuda/warp.cuh"
+#include "kernels/formats/dtype.h"
 
 namespace moekit {
 
@@ -62,5 +63,13 @@ struct Ids {
     return id >= 0 && id < experts ? static_cast<int>(id) : experts;
   }
 };
+
+// Calls `body` with a value of the 16-bit type that `dtype` names.
+template <typename Body>
+void with_half_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::kBfloat16) return body(nv_bfloat16{});
+  if (dtype == Dtype::kFloat16) return body(half{});
+  throw std::runtime_error("the type must be bfloat16 or float16");
+}
 
 }  // namespace moekit

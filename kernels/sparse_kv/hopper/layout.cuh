@@ -4,6 +4,7 @@
 #include "kernels/base/cuda/ptx/copy.cuh"
 #include "kernels/base/cuda/ptx/mma.cuh"
 #include "kernels/base/cuda/warp.cuh"
+#include "kernels/formats/dtype.h"
 #include "kernels/sparse_kv/selection.h"
 
 namespace moekit::sparse_kv {
