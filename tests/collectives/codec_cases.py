@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from moekit.golden import quant_all_reduce as golden
+from moekit.golden import collectives as golden
 from moekit.golden.arrays import to_numpy
+from moekit.golden.collectives.reference import round_to
 from moekit.golden.compare import EXACT, assert_close
 from moekit.golden.loader import to_torch
-from moekit.golden.quant_all_reduce.reference import round_to
 from moekit.kernels.collectives import codec
 from moekit.kernels.collectives.wire_formats import (
     DENSE_TYPES,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from moekit.golden import quant_all_reduce as golden
+from moekit.golden import collectives as golden
 from moekit.golden.arrays import to_float64
 from moekit.golden.compare import EXACT, assert_close
 from moekit.golden.loader import load, to_torch

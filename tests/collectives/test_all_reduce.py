@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moekit.golden import quant_all_reduce as golden
+from moekit.golden import collectives as golden
 from moekit.golden.compare import EXACT, assert_close
 from moekit.kernels import compressed_all_reduce, quant_all_reduce
 from moekit.kernels.collectives import _link, codec, planning

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from moekit.golden.collectives import expected_error
 from moekit.golden.compare import Tolerance, assert_close
-from moekit.golden.expert_layer import expert_layer, layer_tolerance, stacked
-from moekit.golden.quant_all_reduce import expected_error
+from moekit.golden.cpu_moe import expert_layer, layer_tolerance, stacked
 from moekit.kernels import ExpertParallelMoE, moe_experts
 from tests.collectives.layer_work import HIDDEN, SAME_SUMS, WIDTH, Setup, check_training, share
 from tests.collectives.rank_work import drawn

@@ -10,11 +10,11 @@ import pytest
 from absl.testing import flagsaver
 
 from moekit import _cli
+from moekit.golden import collectives as golden
 from moekit.golden import generate, store
-from moekit.golden import quant_all_reduce as golden
+from moekit.golden.collectives.cases import TYPES, build
+from moekit.golden.collectives.reference import round_to
 from moekit.golden.loader import load
-from moekit.golden.quant_all_reduce.cases import TYPES, build
-from moekit.golden.quant_all_reduce.reference import round_to
 
 ARGUMENTS = {
     "case_name": "demo",

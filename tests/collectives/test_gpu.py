@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from moekit.bench.collectives.training import fit
-from moekit.golden import quant_all_reduce as golden
+from moekit.golden import collectives as golden
 from moekit.golden.compare import Tolerance
-from moekit.golden.expert_layer import layer_tolerance
+from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import compressed_all_reduce
 from moekit.kernels.collectives import codec
 from moekit.kernels.collectives.wire_formats import FORMATS, new_packets

@@ -3,7 +3,7 @@
 import torch
 
 from moekit.golden.compare import EXACT, assert_close
-from moekit.golden.expert_layer import expert_layer, layer_tolerance
+from moekit.golden.cpu_moe import expert_layer, layer_tolerance
 from moekit.kernels import CpuExperts
 
 

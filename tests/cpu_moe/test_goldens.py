@@ -2,7 +2,7 @@ import pytest
 
 from moekit.golden import registry
 from moekit.golden.compare import assert_close
-from moekit.golden.expert_layer import layer_tolerance
+from moekit.golden.cpu_moe import layer_tolerance
 from moekit.golden.loader import load, to_torch
 from moekit.kernels import CpuExperts
 from tests.cpu_moe.layers import assert_right

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moekit.golden.compare import assert_close
-from moekit.golden.expert_layer import expert_layer, layer_tolerance
+from moekit.golden.cpu_moe import expert_layer, layer_tolerance
 from moekit.kernels import CpuExperts
 from moekit.kernels.cpu_moe import Group4, Tiling, available_isas
 from tests.cpu_moe.layers import assert_same_bits, normal, random_inputs

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moekit.golden.compare import assert_close
-from moekit.golden.expert_layer import ACTIVATIONS, expert_layer, layer_tolerance
+from moekit.golden.cpu_moe import ACTIVATIONS, expert_layer, layer_tolerance
 from moekit.kernels import CpuExperts
 from tests.cpu_moe.layers import (
     assert_right,

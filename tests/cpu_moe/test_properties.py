@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from moekit.golden.expert_layer import ACTIVATIONS
+from moekit.golden.cpu_moe import ACTIVATIONS
 from moekit.kernels import CpuExperts, CpuPool
 from moekit.kernels.cpu_moe import Tiling, available_isas
 from tests.cpu_moe.layers import (

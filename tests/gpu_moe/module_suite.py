@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moekit.bench.peers.torch_moe import masked
 from moekit.golden.compare import EXACT, assert_close
-from moekit.golden.expert_layer import expert_layer, stacked
+from moekit.golden.cpu_moe import expert_layer, stacked
 from moekit.golden.gpu_moe import balancing_loss, route, tolerance
 from moekit.kernels import MoE, Router
 

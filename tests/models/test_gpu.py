@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from moekit.golden.compare import EXACT, Tolerance, assert_close
-from moekit.golden.expert_layer import layer_tolerance
+from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import CpuExperts, CpuPool, load_model
 from moekit.kernels.models import count_routing, pack_model
 from moekit.kernels.models._host_queue import HostQueue

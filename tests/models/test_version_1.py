@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from moekit.golden.compare import assert_close
-from moekit.golden.expert_layer import layer_tolerance
+from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import CpuExperts, CpuPool, load_model
 from moekit.kernels.cpu_moe import available_isas
 from tests import support

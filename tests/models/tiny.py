@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from moekit.golden.compare import Tolerance, assert_close
-from moekit.golden.expert_layer import layer_tolerance
+from moekit.golden.cpu_moe import layer_tolerance
 
 EXPERTS = 8
 VOCABULARY = 96

@@ -2,7 +2,7 @@
 
 import itertools
 
-from moekit.golden.expert_layer import layer_tolerance
+from moekit.golden.cpu_moe import layer_tolerance
 
 # In the order of the C++ enums. group4 rounds its tokens no more coarsely than int8 does.
 FORMATS = ("bf16", "int8", "int4", "int8")
