@@ -56,9 +56,10 @@ def objection(package, name):
     if name[0] != "moekit" or name[1:] in ([], ["__version__"]):
         return None
     # A private module or name belongs to the nearest folder, and is open to all below that folder.
+    # The folders inside a package, such as an op's back ends, count as that package.
     for index, word in enumerate(name):
         if is_private(word):
-            owner = name[:index]
+            owner = name[: min(index, 3)]
             while not support.ROOT.joinpath(*owner[1:]).is_dir():
                 owner.pop()
             if package[: len(owner)] != owner:
@@ -104,6 +105,8 @@ def test_every_package_of_kernels_has_a_layer():
         ("kernels/models", "from moekit.kernels.cpu_moe import CpuExperts", None),
         ("kernels/models", "from moekit.kernels import _native", None),
         ("kernels/cpu_moe", "from moekit.kernels.cpu_moe._experts import _helper", None),
+        ("kernels/gpu_moe", "from moekit.kernels.gpu_moe.cuda import _library", None),
+        ("kernels/models", "from moekit.kernels.gpu_moe.cuda import _library", "private"),
         ("kernels/cpu_moe", "def f():\n import moekit.kernels.models", "not in a layer"),
         ("kernels/cpu_moe", "from ..gpu_moe import MoE", "not in a layer"),
         ("kernels/cpu_moe", "from moekit.kernels import load_model", "not in a layer"),
