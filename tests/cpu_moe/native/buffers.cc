@@ -18,7 +18,7 @@ constexpr size_t kSentinelBytes = 256;
 constexpr uint8_t kSentinel = 0xa5;
 
 size_t page_size() { return sysconf(_SC_PAGESIZE); }
-size_t usable_bytes(size_t size) { return cpu_moe::round_up(size + kSentinelBytes, page_size()); }
+size_t usable_bytes(size_t size) { return round_up(size + kSentinelBytes, page_size()); }
 
 }  // namespace
 
@@ -38,8 +38,8 @@ Guarded::Guarded(const Values& values, Dtype dtype) : Guarded(values.size() * si
   for (size_t i = 0; i < values.size(); ++i) {
     const float value = rounded(values[i], dtype);
     if (dtype == Dtype::kFloat32) data<float>()[i] = value;
-    if (dtype == Dtype::kFloat16) data<uint16_t>()[i] = cpu_moe::to_float16(value);
-    if (dtype == Dtype::kBfloat16) data<uint16_t>()[i] = cpu_moe::bits_of_float(value) >> 16;
+    if (dtype == Dtype::kFloat16) data<uint16_t>()[i] = to_float16(value);
+    if (dtype == Dtype::kBfloat16) data<uint16_t>()[i] = bits_of_float(value) >> 16;
   }
 }
 
@@ -53,7 +53,7 @@ Guarded::~Guarded() {
 
 Values Guarded::values(Dtype dtype) const {
   Values values(size_ / size_of(dtype));
-  for (size_t i = 0; i < values.size(); ++i) values[i] = cpu_moe::read_float(data_, dtype, i);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = read_float(data_, dtype, i);
   return values;
 }
 
