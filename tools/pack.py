@@ -37,12 +37,10 @@ def main(argv: list[str]) -> None:
         raise _cli.UsageError(str(error)) from error
     # As an exception, so that the half-written folder is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    gguf_file, revision = _GGUF_FILE.value, _REVISION.value
+    source = {"gguf_file": _GGUF_FILE.value, "revision": _REVISION.value}
     try:
         pool = CpuPool(_THREADS.value) if _THREADS.value else None
-        formats = pack_model(
-            model, destination, _FORMAT.value, gguf_file=gguf_file, pool=pool, revision=revision
-        )
+        formats = pack_model(model, destination, _FORMAT.value, pool=pool, **source)
     except (ValueError, MemoryError) as error:
         raise _cli.UsageError(str(error) or "out of memory") from error
     layers = ", ".join(f"{count} as {name}" for name, count in collections.Counter(formats).items())

@@ -119,19 +119,17 @@ def write_packed(
     dense: Iterable[tuple[str, torch.Tensor]],
 ) -> list[str]:
     """Returns each layer's format. `destination` appears whole or not at all."""
-    formats: list[str] = []
-    experts: list[str] = []
+    experts: dict[str, str] = {}  # Each file's format.
     with _appearing_whole(destination) as folder:
         _copy_small_files(source, folder)
         for layer in layers:
-            formats.append(layer.format)
-            experts.append(f"experts-{len(experts):05}.safetensors")
-            layer.save(folder / experts[-1])
+            layer.save(path := folder / f"experts-{len(experts):05}.safetensors")
+            experts[path.name] = layer.format
             del layer  # Or it would outlive the packing of the next.
         shards = [_write_shard(shard, folder, index) for index, shard in enumerate(_shards(dense))]
-        manifest = {"format": _FORMAT, "version": _VERSION, "dense": shards, "experts": experts}
+        manifest = {"format": _FORMAT, "version": _VERSION, "dense": shards, "experts": [*experts]}
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-    return formats
+    return list(experts.values())
 
 
 def _copy_small_files(source: Files, folder: Path) -> None:

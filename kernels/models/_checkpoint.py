@@ -71,7 +71,9 @@ def open_checkpoint(
         layers = [folder.layer(i, g, matching.biases(g)) for i, g in enumerate(geometries)]
     else:
         gguf = None if gguf_file is None else checkpoints.open_gguf(files, os.fspath(gguf_file))
-        if gguf and (dense := gguf.dense(skeleton.config.to_dict(), _dense_names(skeleton))):
+        tied = skeleton.all_tied_weights_keys
+        names = (n for n in skeleton.state_dict() if not n.endswith(MATRICES) and n not in tied)
+        if gguf and (dense := gguf.dense(skeleton.config.to_dict(), names)):
             matching = Matching(skeleton, dense, gguf.path)
         else:
             matching = Matching(skeleton, *files.read_safetensors())
@@ -84,11 +86,6 @@ def _geometry(name: str, module: Any) -> Geometry:
     gating, transposed = find_gating(module), module.is_transposed
     experts, hidden, intermediate = (module.down_proj.mT if transposed else module.down_proj).shape
     return Geometry(name, experts, hidden, intermediate, gating, transposed, module.has_bias)
-
-
-def _dense_names(skeleton: Any) -> list[str]:
-    tied = skeleton.all_tied_weights_keys
-    return [name for name in skeleton.state_dict() if not (name.endswith(MATRICES) or name in tied)]
 
 
 def _skeleton(files: Files) -> Any:

@@ -39,7 +39,5 @@ def find_gating(module: Any) -> Gating:
                 result / up, activate(gate, up, activation) / up, rtol=1e-6, atol=1e-6
             ):
                 return Gating(activation, interleaved)
-    raise UnsupportedModelError(
-        f"{name} gates its experts in a way that moekit does not implement (it has SiLU, GELU, "
-        "tanh GELU and gpt-oss's clamped form)"
-    )
+    problem = f"{name} gates its experts in a way that moekit does not implement"
+    raise UnsupportedModelError(f"{problem} (it has {', '.join(ACTIVATIONS)})")
