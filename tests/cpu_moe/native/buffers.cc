@@ -14,6 +14,18 @@
 namespace moekit::testing {
 namespace {
 
+uint16_t to_float16(float value) {
+  const uint32_t sign = bits_of_float(value) >> 16 & 0x8000;
+  const uint32_t magnitude = bits_of_float(value) & 0x7fffffff;
+  if (magnitude > 0x7f800000) return sign | 0x7e00;
+  if (magnitude >= bits_of_float(65520.0f)) return sign | 0x7c00;
+  // Beside 0.5, a float's last bit is worth 2^-24, a subnormal's step.
+  if (magnitude < bits_of_float(0x1p-14f)) {
+    return sign | (bits_of_float(float_from_bits(magnitude) + 0.5f) - bits_of_float(0.5f));
+  }
+  return sign | (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}
+
 constexpr size_t kSentinelBytes = 256;
 constexpr uint8_t kSentinel = 0xa5;
 
