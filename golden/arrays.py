@@ -1,5 +1,6 @@
 """Reads NumPy arrays and torch tensors alike, without importing torch."""
 
+import math
 import sys
 from typing import Any
 
@@ -20,6 +21,12 @@ def to_dtype(dtype: Any) -> np.dtype[Any]:
         return np.dtype(dtype)
     name = str(dtype).removeprefix("torch.")
     return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def float_rounding(dtype: Any) -> float:
+    """Returns the RMS error of rounding to a float type, relative to the values."""
+    # Uniform over one step, which is between eps / 2 and eps of the value: eps / sqrt(2) typically.
+    return float(ml_dtypes.finfo(to_dtype(dtype)).eps) / math.sqrt(2 * 12)
 
 
 def to_numpy(values: Any) -> Array:

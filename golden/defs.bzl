@@ -1,6 +1,11 @@
-"""The macro for an op family's BUILD file."""
+"""The macros for the BUILD files of an op and of its family."""
 
 load("//tools:defs.bzl", "moekit_binary", "moekit_library")
+
+def golden_library(name, deps = []):
+    """Sets the package's visibility and defines its library. Call it first."""
+    native.package(default_visibility = ["//golden:users"])  # buildifier: disable=native-package
+    moekit_library(name = name, srcs = native.glob(["*.py"]), deps = deps + ["//golden"])
 
 def golden_family(name, cases, deps = []):
     """Defines the family's library, a genrule `:CASE` for each case, and `:cases` for them all.
@@ -12,7 +17,7 @@ def golden_family(name, cases, deps = []):
       cases: each case's name and the stems of its .bin files.
       deps: other families that this one imports.
     """
-    moekit_library(name = name, srcs = native.glob(["*.py"]), deps = deps + ["//golden"])
+    golden_library(name, deps)
 
     # A generator that holds this family alone, so that editing another rebuilds nothing here.
     moekit_binary(

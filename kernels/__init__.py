@@ -1,5 +1,6 @@
 """The public ops. Each is imported on first use, so one op never needs another's dependencies."""
 
+# ruff: noqa: F401
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -16,23 +17,6 @@ if TYPE_CHECKING:
     from moekit.kernels.models import load_model
     from moekit.kernels.sparse_kv import choose_blocks, select_kv, selected_attention
 
-__all__ = [
-    "CpuExperts",
-    "CpuPool",
-    "ExpertParallelMoE",
-    "MoE",
-    "Router",
-    "choose_blocks",
-    "compressed_all_reduce",
-    "compression_hook",
-    "dispatch",
-    "load_model",
-    "moe_experts",
-    "quant_all_reduce",
-    "select_kv",
-    "selected_attention",
-]
-
 _PACKAGES = {
     "collectives": (
         "ExpertParallelMoE",
@@ -46,6 +30,7 @@ _PACKAGES = {
     "models": ("load_model",),
     "sparse_kv": ("choose_blocks", "select_kv", "selected_attention"),
 }
+__all__ = sorted(name for names in _PACKAGES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

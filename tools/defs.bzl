@@ -26,3 +26,8 @@ def moekit_binary(name, srcs = None, deps = [], **kwargs):
         deps = _with(deps, ["//:cli"]),
         **kwargs
     )
+
+def moekit_folder_binary(name, **kwargs):
+    """A binary behind an alias: one called `name` would collide with that folder in the runfiles."""
+    moekit_binary(name = name + "_bin", **kwargs)
+    native.alias(name = name, actual = name + "_bin")

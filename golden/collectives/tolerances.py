@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-import ml_dtypes
-
-from moekit.golden.arrays import to_dtype
+from moekit.golden.arrays import float_rounding
 from moekit.golden.collectives.reference import FORMATS
 from moekit.golden.compare import Tolerance
 
@@ -19,11 +17,6 @@ _ROW_MARGIN = 2.0
 _ELEMENT_MARGIN = 6.0
 
 
-def _float_rounding(dtype: Any) -> float:
-    # Uniform over one step, which is typically eps / sqrt(2) of the value.
-    return float(ml_dtypes.finfo(to_dtype(dtype)).eps) / math.sqrt(2 * 12)
-
-
 def expected_error(format: str | None, dtype: Any = "float32", *, roundings: float = 1) -> float:
     """The typical error of a result in `dtype` after `roundings` quantisations to `format`.
 
@@ -31,11 +24,11 @@ def expected_error(format: str | None, dtype: Any = "float32", *, roundings: flo
     format, the roundings are to `dtype`.
     """
     if format is None:
-        return math.sqrt(roundings) * _float_rounding(dtype)
+        return math.sqrt(roundings) * float_rounding(dtype)
     code, mx = FORMATS[format]
-    once = _INT8_ROUNDING if code == "int8" else _float_rounding(code)
+    once = _INT8_ROUNDING if code == "int8" else float_rounding(code)
     once = math.hypot(once, _MX_SATURATION if mx else 0.0)
-    return math.hypot(math.sqrt(roundings) * once, _float_rounding(dtype))
+    return math.hypot(math.sqrt(roundings) * once, float_rounding(dtype))
 
 
 def sum_tolerance(format: str | None, dtype: Any = "float32", *, roundings: float = 1) -> Tolerance:

@@ -6,16 +6,8 @@ Independent roundings add in squares. Every error here is an RMS, relative to th
 import math
 from typing import Any
 
-import ml_dtypes
-
-from moekit.golden.arrays import to_dtype
+from moekit.golden.arrays import float_rounding
 from moekit.golden.compare import DEFAULT_FLOOR, Tolerance
-
-
-def _float_rounding(dtype: Any) -> float:
-    # Uniform over one step, which is between eps / 2 and eps of the value: eps / sqrt(2) typically.
-    return float(ml_dtypes.finfo(to_dtype(dtype)).eps) / math.sqrt(2 * 12)
-
 
 # After the rotation a row is near Gaussian, and its largest value, which maps to 127, near 4 sigma.
 _INT8_ROUNDING = 4 / 127 / math.sqrt(12)
@@ -24,7 +16,7 @@ _INT4_ROUNDING = math.sqrt(0.0095)
 
 # Format -> the rounding of (a weight, an activation).
 _ROUNDINGS = {
-    "bf16": (_float_rounding("bfloat16"), _float_rounding("bfloat16")),
+    "bf16": (float_rounding("bfloat16"), float_rounding("bfloat16")),
     "int8": (_INT8_ROUNDING, _INT8_ROUNDING),
     "int4": (_INT4_ROUNDING, _INT8_ROUNDING),
 }
@@ -53,7 +45,7 @@ def expected_error(format: str, dtype: Any = "float32", *, against: str = "dequa
         raise ValueError(f"against must be 'dequantized' or 'original', got {against!r}")
     weight, activation = _ROUNDINGS[format]
     product = math.hypot(activation, weight if against == "original" else 0.0)
-    return math.hypot(_LAYER_GAIN * product, _float_rounding(dtype))
+    return math.hypot(_LAYER_GAIN * product, float_rounding(dtype))
 
 
 def layer_tolerance(

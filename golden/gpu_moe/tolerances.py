@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-import ml_dtypes
-
-from moekit.golden.arrays import to_dtype
+from moekit.golden.arrays import float_rounding
 from moekit.golden.compare import Tolerance
 
 # The longest way, to the gradient of x, rounds the gate (which the activation amplifies by about
@@ -19,8 +17,7 @@ _WORST_ROW, _WORST_VALUE = 2.0, 8.0
 
 def tolerance(name: str, dtype: Any) -> Tolerance:
     """Returns the tolerance for a result of `with_gradients`, computed in `dtype`."""
-    rounding = float(ml_dtypes.finfo(to_dtype(dtype)).eps) / math.sqrt(2 * 12)
-    typical = _GAIN * max(rounding, _FLOAT32_ERROR)
+    typical = _GAIN * max(float_rounding(dtype), _FLOAT32_ERROR)
     if name in ("y", "d_x"):
         return Tolerance(_WORST_ROW * typical, _WORST_VALUE * typical)
     # A row of the others can hang on one value (an expert with one token; K = 1), which may cancel

@@ -1,4 +1,4 @@
-"""Writing a file without risk to the one that it replaces."""
+"""Replacing a file without risk to the old one, and reading the system's own files."""
 
 import contextlib
 import os
@@ -22,3 +22,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_text(path: Path) -> str:
+    """For /proc and /sys, which a sandbox may hide. What cannot be read is empty."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

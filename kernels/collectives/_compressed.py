@@ -6,15 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moekit.kernels.collectives import _handshake, _tracing, codec, planning
+from moekit.kernels.base.torch.checks import check_choice
+from moekit.kernels.collectives import _handshake, codec, planning
 from moekit.kernels.collectives._handshake import Channel
-from moekit.kernels.collectives._link import Link
-from moekit.kernels.collectives.wire_formats import (
-    DENSE_TYPES,
-    FORMATS,
-    Format,
-    check_choice,
-)
+from moekit.kernels.collectives._link import Link, find_group, group_name
+from moekit.kernels.collectives.wire_formats import DENSE_TYPES, FORMATS, Format
 
 
 def compressed_all_reduce(
@@ -40,7 +36,7 @@ def compressed_all_reduce(
         check: first make sure that all ranks pass the same shape, dtype and options.
     """
     if torch.compiler.is_compiling():
-        name = _tracing.group_name(group)
+        name = group_name(group)
         result: Tensor = _traced(x.detach(), format, name, op, algorithm, timeout, check)
         return result if out is None else out.copy_(result)
     return all_reduce(Link(group, timeout), x, format, op, out, algorithm, check)
@@ -173,7 +169,7 @@ def _slices(
 def _traced(
     x: Tensor, format: str, group: str, op: str, algorithm: str, timeout: float | None, check: bool
 ) -> Tensor:
-    link = Link(_tracing.find_group(group), timeout)
+    link = Link(find_group(group), timeout)
     return all_reduce(link, x, format, op, None, algorithm, check)
 
 

@@ -51,6 +51,17 @@ def check_timeout(timeout: float | None) -> None:
         raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout!r}")
 
 
+def group_name(group: dist.ProcessGroup | None) -> str:
+    """A process group cannot be an argument of a traced op, so its name stands in for it."""
+    return "" if group is None else group.group_name
+
+
+def find_group(name: str) -> dist.ProcessGroup | None:
+    # The lookup that torch's own traceable collectives use.
+    resolve = dist.distributed_c10d._resolve_process_group
+    return resolve(name) if name else None  # type: ignore[arg-type]
+
+
 class Link:
     """CPU tensors go over gloo's sends, which need no staging copy.
 

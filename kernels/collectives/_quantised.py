@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moekit.kernels.collectives import _handshake, _tracing, codec, planning
+from moekit.kernels.base.torch.checks import check_choice
+from moekit.kernels.collectives import _handshake, codec, planning
 from moekit.kernels.collectives._handshake import Channel
-from moekit.kernels.collectives._link import Link
+from moekit.kernels.collectives._link import Link, find_group, group_name
 from moekit.kernels.collectives.wire_formats import (
     BLOCK,
     CODES,
@@ -16,7 +17,6 @@ from moekit.kernels.collectives.wire_formats import (
     OPS,
     SCALE_BYTES,
     Format,
-    check_choice,
     round_up,
 )
 
@@ -47,7 +47,7 @@ def quant_all_reduce(
     """
     x = x_quantised
     if torch.compiler.is_compiling():
-        name = _tracing.group_name(group)
+        name = group_name(group)
         traced: Tensor = _traced(x, scales, op, out_dtype, name, algorithm, timeout, check)
         return traced
     link = Link(group, timeout)
@@ -185,7 +185,7 @@ def _traced(
     timeout: float | None,
     check: bool,
 ) -> Tensor:
-    members = _tracing.find_group(group)
+    members = find_group(group)
     return quant_all_reduce(
         x, scales, op, out_dtype, members, algorithm=algorithm, timeout=timeout, check=check
     )

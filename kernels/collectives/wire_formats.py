@@ -1,9 +1,10 @@
 """The wire formats. codec.h draws a packet, and has the same numbers for codes, types and ops."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
+
+from moekit.kernels.base.torch.checks import check_choice
 
 BLOCK = 128
 SCALE_BYTES = 4
@@ -31,11 +32,6 @@ FORMATS = {
     "mxfp8": Format(torch.float8_e4m3fn, mx=True),
     "mxfp8_e5m2": Format(torch.float8_e5m2, mx=True),
 }
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in tuple(choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")
 
 
 def find_format(name: str) -> Format:

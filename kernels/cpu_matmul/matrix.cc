@@ -1,8 +1,11 @@
 #include "kernels/cpu_matmul/matrix.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
+
+#include "kernels/formats/read_float.h"
 
 namespace moekit::cpu_matmul {
 namespace {
@@ -27,6 +30,35 @@ void touch(const Pages& pages, Pool& pool) {
     const size_t end = std::min(pages.size(), (index + 1) * kHugePage);
     for (size_t offset = index * kHugePage; offset < end; offset += 4096) pages.data()[offset] = 0;
   });
+}
+
+// Nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7.
+uint32_t interleave_nibbles(uint32_t word) {
+  uint32_t swapped = (word ^ word >> 8) & 0x0000ff00;
+  word ^= swapped | swapped << 8;
+  swapped = (word ^ word >> 4) & 0x00f000f0;
+  return word ^ (swapped | swapped << 4);
+}
+
+// Writes `source_row` as `row` of a zeroed strip, changing no value. Returns whether its scales are
+// finite.
+bool pack_group4_row(Group4Matrix source, int64_t source_row, int columns, Dtype scale_type,
+                     uint8_t* strip, int row) {
+  const uint16_t* scales = source.scales + source_row * (columns / kGroupSize);
+  for (int group = 0; group < columns / kGroupSize; ++group) {
+    if (!std::isfinite(read_float(scales, scale_type, group))) return false;
+    std::memcpy(strip + (group * kStripRows + row) * sizeof *scales, scales + group,
+                sizeof *scales);
+  }
+  const uint8_t* codes = source.codes + source_row * (columns / 2);
+  uint8_t* target = strip + lines_offset(Format::kGroup4, depth_of(columns)) + row * 4;
+  for (int line = 0; line < columns / 8; ++line) {
+    uint32_t word;
+    std::memcpy(&word, codes + line * 4, 4);
+    word = interleave_nibbles(word);
+    std::memcpy(target + line * kLineBytes, &word, 4);
+  }
+  return true;
 }
 
 }  // namespace

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "kernels/base/cpu/pool.h"
-#include "kernels/cpu_matmul/group4.h"
 #include "kernels/cpu_matmul/registry.h"
 
 namespace moekit::cpu_matmul {
@@ -22,6 +21,12 @@ struct FloatMatrix {
   Row row(int64_t index) const {
     return {static_cast<const uint8_t*>(data) + index * stride * size_of(dtype), dtype};
   }
+};
+
+// codes[rows][columns / 2], the even column in the low nibble, and scales[rows][columns / 32].
+struct Group4Matrix {
+  const uint8_t* codes;
+  const uint16_t* scales;
 };
 
 struct MatrixSpec {

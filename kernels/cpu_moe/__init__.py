@@ -3,8 +3,7 @@
 from moekit.kernels.base.cpu import CpuPool, available_isas, cpu_features, default_pool, isa_report
 from moekit.kernels.cpu_moe._call import HostCall
 from moekit.kernels.cpu_moe._experts import CpuExperts
-from moekit.kernels.cpu_moe._spec import packed_nbytes
-from moekit.kernels.cpu_moe._tiling import Tiling
+from moekit.kernels.cpu_moe._spec import Tiling, packed_nbytes
 from moekit.kernels.formats.group4 import Group4
 
 __all__ = [

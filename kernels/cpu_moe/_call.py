@@ -5,14 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from moekit.kernels._native import cpu_moe as _native
-from moekit.kernels.base.torch.checks import (
-    address,
-    check_cpu_tensor,
-    check_shape,
-)
+from moekit.kernels.base.torch.checks import INTEGERS, address, check_cpu_tensor, check_shape
 from moekit.kernels.formats import DTYPE_CODES
-
-_ID_TYPES = (torch.int64, torch.int32)
 
 
 class Call(NamedTuple):
@@ -32,7 +26,7 @@ def bind(
     accumulate: bool,
 ) -> Call:
     check_cpu_tensor("x", x)
-    check_cpu_tensor("expert_ids", ids, _ID_TYPES)
+    check_cpu_tensor("expert_ids", ids, INTEGERS)
     check_cpu_tensor("routing_weights", weights)
     x_shape, ids_shape = x.shape, ids.shape
     if not x_shape or x_shape[-1] != hidden_size:

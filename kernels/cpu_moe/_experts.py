@@ -18,7 +18,7 @@ from moekit.kernels.base.torch.checks import (
     check_shape,
 )
 from moekit.kernels.cpu_moe import _call, _packing, _storage, tuning
-from moekit.kernels.cpu_moe._tiling import Tiling
+from moekit.kernels.cpu_moe._spec import Tiling
 
 DEFAULT_MAX_LEN = 4096
 _NO_GRADIENT = "CpuExperts has no gradient; train with moe_experts"

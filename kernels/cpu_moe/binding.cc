@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "kernels/base/torch/dlpack.h"
-#include "kernels/cpu_moe/forward.h"
+#include "kernels/cpu_moe/chunk.h"
 
 namespace moekit::cpu_moe {
 namespace {

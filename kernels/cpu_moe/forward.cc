@@ -1,6 +1,6 @@
-#include "kernels/cpu_moe/forward.h"
-
 #include <string>
+
+#include "kernels/cpu_moe/chunk.h"
 
 namespace moekit::cpu_moe {
 namespace {

@@ -1,4 +1,4 @@
-// An expert layer's packed weights. forward.h runs it. Bad input throws std::invalid_argument.
+// An expert layer's packed weights. forward() runs it. Bad input throws std::invalid_argument.
 #pragma once
 
 #include <stdexcept>
@@ -49,5 +49,11 @@ struct Layer {
   const std::shared_ptr<Pool> pool;
   Matrix gate_up, down;
 };
+
+struct Call;  // In chunk.h.
+
+// Runs a layer as jobs of its pool. Safe from several threads. Throws std::invalid_argument before
+// it writes anything, or std::bad_alloc.
+void forward(const Layer& layer, Call call);
 
 }  // namespace moekit::cpu_moe

@@ -11,8 +11,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moekit.kernels.base.files import replacing
-from moekit.kernels.cpu_moe._tiling import Tiling
+from moekit.kernels.base.files import read_text, replacing
+from moekit.kernels.cpu_moe._spec import Tiling
 
 if TYPE_CHECKING:
     from moekit.kernels.cpu_moe._experts import CpuExperts
@@ -24,10 +24,7 @@ _VERSION = 1
 
 @functools.cache
 def _cpu_name() -> str:
-    try:
-        text = Path("/proc/cpuinfo").read_text()
-    except OSError:
-        text = ""
+    text = read_text(Path("/proc/cpuinfo"))
     # A virtual machine may give several generations one name, so the numbers count too.
     fields = "model name", "cpu family", "model", "CPU implementer", "CPU part"
     found = (re.search(rf"^{field}\s*:(.*)", text, re.MULTILINE) for field in fields)

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from moekit.kernels.base.torch.checks import check_device, check_shape, check_tensor
+from moekit.kernels.base.torch.checks import INTEGERS, check_device, check_shape, check_tensor
 
-_INTEGERS = (torch.int32, torch.int64)
 # Rows are numbered in int32, and the Hopper kernels' ragged tensor maps need one bit of it.
 _MAX_SLOTS = 2**30
 
 
 def check_ids(expert_ids: Tensor) -> None:
-    check_tensor("expert_ids", expert_ids, _INTEGERS)
+    check_tensor("expert_ids", expert_ids, INTEGERS)
     if expert_ids.ndim == 0 or expert_ids.shape[-1] == 0:
         raise ValueError(f"expert_ids must be [...,K] with K > 0, got {list(expert_ids.shape)}")
     if expert_ids.numel() >= _MAX_SLOTS:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.library import custom_op
 
-from moekit.kernels.base.torch.checks import check_tensor
+from moekit.kernels.base.torch.checks import check_choice, check_tensor
 from moekit.kernels.formats import ACTIVATIONS
 from moekit.kernels.gpu_moe import _backends, _passes
 from moekit.kernels.gpu_moe._checks import check_ids, check_like
@@ -75,11 +75,6 @@ def moe_experts(
     return y if len(shape) == 2 else y.view(shape)
 
 
-def check_activation(activation: str) -> None:
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
-
-
 def _check(
     x: Tensor,
     gate_up: Tensor,
@@ -90,7 +85,7 @@ def _check(
     down_bias: Tensor | None,
     activation: str,
 ) -> None:
-    check_activation(activation)
+    check_choice("activation", activation, ACTIVATIONS)
     check_tensor("x", x)
     check_tensor("gate_up", gate_up)
     check_tensor("down", down)

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moekit.kernels.base.torch.checks import check_choice
+from moekit.kernels.formats import ACTIVATIONS
 from moekit.kernels.formats.gating import activate
 from moekit.kernels.gpu_moe._checks import check_positive
-from moekit.kernels.gpu_moe._experts import check_activation, moe_experts
+from moekit.kernels.gpu_moe._experts import moe_experts
 from moekit.kernels.gpu_moe._router import Router
 
 
@@ -33,7 +35,7 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         check_positive(intermediate_size=intermediate_size)
-        check_activation(activation)
+        check_choice("activation", activation, ACTIVATIONS)
         if num_shared_experts != 0:
             check_positive(num_shared_experts=num_shared_experts)
         place: dict[str, Any] = {"device": device, "dtype": dtype}

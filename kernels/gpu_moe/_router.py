@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moekit.kernels.base.torch.checks import check_tensor
+from moekit.kernels.base.torch.checks import check_choice, check_tensor
 from moekit.kernels.gpu_moe._checks import check_positive
 
 _SCORINGS = ("softmax", "topk_softmax", "sigmoid")
@@ -52,8 +52,7 @@ class Router(nn.Module):
         super().__init__()
         check_positive(hidden_size=hidden_size, num_experts=num_experts, top_k=top_k)
         check_positive(num_groups=num_groups, top_groups=top_groups)
-        if scoring not in _SCORINGS:
-            raise ValueError(f"scoring must be one of {', '.join(_SCORINGS)}; got {scoring!r}")
+        check_choice("scoring", scoring, _SCORINGS)
         if num_groups > 1 and scoring != "sigmoid":
             raise ValueError('num_groups needs scoring="sigmoid"')
         if num_experts % num_groups or top_groups > num_groups:

@@ -1,21 +1,18 @@
 """The module that stands in for a transformers model's experts."""
 
 import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from moekit.kernels.base.torch import ops
 from moekit.kernels.checkpoints import Layer
 from moekit.kernels.cpu_moe import CpuPool
 from moekit.kernels.gpu_moe import moe_experts
 from moekit.kernels.models._host_queue import HostQueue
 
 _GPU_TENSORS = ("gate_up", "down", "gate_up_bias", "down_bias")
-
-_handles = itertools.count()
-_modules: "weakref.WeakValueDictionary[int, PackedExperts]" = weakref.WeakValueDictionary()
 
 
 class PackedExperts(torch.nn.Module):
@@ -53,8 +50,8 @@ class PackedExperts(torch.nn.Module):
         tensors = _stack(layer, gpu_experts, dtype, device) if gpu_experts else ()
         for name, tensor in itertools.zip_longest(_GPU_TENSORS, tensors):
             self.register_buffer(name, tensor, persistent=False)
-        self._handle = next(_handles)
-        _modules[self._handle] = self
+        # A number, because a CPU tensor among a graph's inputs would rule out CUDA graphs.
+        self._handle = int(ops.new_handle(self))
 
     def extra_repr(self) -> str:
         on_gpu = len(self.gpu_experts)
@@ -67,8 +64,7 @@ class PackedExperts(torch.nn.Module):
         # The op lets torch.compile trace the call, and makes backward fail rather than skip the
         # experts. It costs too much host time to go through otherwise.
         if torch.compiler.is_compiling() or x.requires_grad or weights.requires_grad:
-            y: torch.Tensor = _op(x, ids, weights, self._handle)
-            return y
+            return torch.ops.moekit.packed_experts(self._handle, x, ids, weights)
         return self._run(x, ids, weights)
 
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -114,16 +110,6 @@ def _stack(
     return gate_up, down, torch.cat(biases[:2], 1).to(gate_up), biases[2].to(down)
 
 
-@torch.library.custom_op("moekit::packed_experts", mutates_args=())
-def _op(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: int) -> torch.Tensor:
-    return _modules[handle]._run(x.detach(), ids, weights.detach())
-
-
-@_op.register_fake
-def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: int) -> torch.Tensor:
-    return x.new_empty(x.shape)
-
-
 def _no_backward(context: Any, gradient: torch.Tensor) -> None:
     raise RuntimeError(
         "experts packed on the CPU have no gradients: to train, load the model with "
@@ -131,4 +117,10 @@ def _no_backward(context: Any, gradient: torch.Tensor) -> None:
     )
 
 
-_op.register_autograd(_no_backward)
+ops.define(
+    "packed_experts(SymInt module, Tensor x, Tensor ids, Tensor weights) -> Tensor",
+    lambda module, x, ids, weights: module._run(x.detach(), ids, weights.detach()),
+    lambda x, ids, weights: x.new_empty(x.shape),
+)
+# With ops.NoGradient, a compiled model would fail in its forward pass.
+torch.library.register_autograd("moekit::packed_experts", _no_backward)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.base.cpu import CpuPool
-from moekit.kernels.base.torch.checks import check_shape
+from moekit.kernels.base.torch.checks import check_choice, check_shape
 from moekit.kernels.sparse_kv import _cpu
 from moekit.kernels.sparse_kv._selection import Selection, check_axes
 from moekit.kernels.sparse_kv.hopper import _launch as _hopper
@@ -93,8 +93,8 @@ def selected_attention(
     check_shape("q", q, (selection.batch, selection.queries, q.shape[2], width))
     if q.shape[2] % num_kv_heads:
         raise ValueError(f"q's {q.shape[2]} heads do not divide among {num_kv_heads} KV heads")
-    if backend is not None and backend not in _BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, got {backend!r}")
+    if backend is not None:
+        check_choice("backend", backend, _BACKENDS)
     if scale is not None and not isinstance(scale, (int, float, torch.SymFloat)):
         raise TypeError(f"scale must be a number, not {type(scale).__name__}")
     scale = width**-0.5 if scale is None else float(scale)
@@ -103,7 +103,7 @@ def selected_attention(
     tracks_gradient = q.requires_grad or kv_cache.requires_grad or rope_cache.requires_grad
     if _needs_dispatcher(q) or (tracks_gradient and torch.is_grad_enabled()):
         out: Tensor = _attend_op(
-            q, *selection.tensors(), selection.layout(), scale, backend, pool_handle
+            q, selection.tensors(), selection.layout(), scale, backend, pool_handle
         )
         return out
     return _attend(q, selection, scale, backend, pool_handle)
@@ -204,22 +204,15 @@ def _gather_op(
 @torch.library.custom_op("moekit::selected_attention", mutates_args=())
 def _attend_op(
     q: Tensor,
-    topk: Tensor,
-    num_blocks: Tensor,
-    kv_cache: Tensor,
-    rope_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
+    tensors: list[Tensor],
     layout: list[int],
     scale: float,
     backend: str | None,
     pool: Tensor | None,
 ) -> Tensor:
-    selection = _rebuild((topk, num_blocks, kv_cache, rope_cache, block_table, seq_lens), layout)
-    return _attend(q, selection, scale, backend, pool)
+    return _attend(q, _rebuild(tensors, layout), scale, backend, pool)
 
 
 @_attend_op.register_fake
-def _attend_fake(q: Tensor, *arguments: Any) -> Tensor:
-    selection = _rebuild(arguments[:6], arguments[6])
-    return q.new_empty((*q.shape[:3], selection.rank))
+def _attend_fake(q: Tensor, tensors: list[Tensor], layout: list[int], *_: Any) -> Tensor:
+    return q.new_empty((*q.shape[:3], _rebuild(tensors, layout).rank))

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from moekit.kernels.base.torch.checks import check_shape
+from moekit.kernels.base.torch.checks import FLOATS, check_shape
 from moekit.kernels.sparse_kv._selection import check_axes, check_integer
 
-_SCORE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # One program holds a query's scores and passes over them once for each block that it chooses.
 _MAX_FUSED_BLOCKS, _MAX_FUSED_COUNT = 16384, 64
 
@@ -20,7 +19,7 @@ def choose_blocks(
     blocks have slots of their own and are left out, as is everything later. Ties go to the lower
     index, NaN counts as -inf, and -1 pads the result.
     """
-    check_axes("scores", scores, ("batch", "queries", "blocks"), _SCORE_DTYPES)
+    check_axes("scores", scores, ("batch", "queries", "blocks"), FLOATS)
     check_axes("num_blocks", num_blocks, ("batch", "queries"), (torch.int32,), scores.device)
     check_shape("num_blocks", num_blocks, scores.shape[:2])
     for name, value in (("count", count), ("front", front), ("near", near)):

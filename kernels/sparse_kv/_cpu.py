@@ -5,16 +5,14 @@ import ctypes
 from torch import Tensor
 
 from moekit.kernels._native import sparse_kv as _native
-from moekit.kernels.base.cpu import CpuPool, default_pool, find_isa
+from moekit.kernels.base.cpu import CpuPool, default_pool, find_isa, pool_or_default
 from moekit.kernels.base.torch import ops
 from moekit.kernels.sparse_kv._selection import Selection
 
 
 def pool_handle(pool: CpuPool | None) -> Tensor | None:
     """A pool in the form that a torch op can take. None stands for the default pool."""
-    if pool is not None and not isinstance(pool, CpuPool):
-        raise TypeError(f"pool must be a CpuPool, not {type(pool).__name__}")
-    return None if pool is None else pool.handle
+    return None if pool is None else pool_or_default(pool).handle
 
 
 def gather(

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.base.cuda.library import fields
-from moekit.kernels.base.torch.checks import check_device, check_shape, check_tensor
+from moekit.kernels.base.torch.checks import INT_MAX, check_device, check_shape, check_tensor
 
-INT32_MAX = 2**31 - 1
 _CACHE_DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -116,15 +115,15 @@ class Selection:
                 )
             if columns > 1 and rows > 0 and cache.stride(1) != 1:
                 raise ValueError(f"each row of {name} must be contiguous; a cache is never copied")
-        if rows > INT32_MAX or self.rows_per_head > INT32_MAX:
+        if rows > INT_MAX or self.rows_per_head > INT_MAX:
             raise ValueError("the cache and a query's selection must each have under 2**31 rows")
 
 
 def check_integer(name: str, value: Any, *, minimum: int) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    if not minimum <= value <= INT32_MAX:
-        raise ValueError(f"{name} must be from {minimum} to {INT32_MAX}, got {value}")
+    if not minimum <= value <= INT_MAX:
+        raise ValueError(f"{name} must be from {minimum} to {INT_MAX}, got {value}")
 
 
 def check_axes(

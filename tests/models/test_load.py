@@ -103,8 +103,11 @@ def test_compiles_as_one_graph():
     assert_close(compiled(ids).logits, model(ids).logits, Tolerance(1e-5, 4e-5))
 
 
-def test_backward_fails_rather_than_skipping_the_experts():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_backward_fails_rather_than_skipping_the_experts(compiled):
     model, ids = load_model(tiny.published("mixtral")).requires_grad_(True), tiny.tokens()
+    if compiled:
+        model = torch.compile(model, backend="eager", fullgraph=True)
     loss = model(ids, labels=ids).loss
     with pytest.raises(RuntimeError, match="no gradients"):
         loss.backward()

@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from moekit.kernels.base.files import read_text
+
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
@@ -20,13 +22,6 @@ class Topology:
         return [core[i] for i in range(max(map(len, cores))) for core in cores if i < len(core)]
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
 def _parse_cpus(text: str) -> set[int]:
     """Reads the kernel's form, such as 0-3,8."""
     ranges = (part.partition("-") for part in text.split(",") if part)
@@ -34,16 +29,19 @@ def _parse_cpus(text: str) -> set[int]:
 
 
 def _quota_of(folder: Path) -> float:
-    quota, _, period = _read(folder / "cpu.max").partition(" ")
+    quota, _, period = read_text(folder / "cpu.max").partition(" ")
     if not quota:
-        quota, period = _read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")
+        quota, period = (
+            read_text(folder / "cpu.cfs_quota_us"),
+            read_text(folder / "cpu.cfs_period_us"),
+        )
     return int(quota) / int(period) if quota.isdigit() and period.isdigit() else math.inf
 
 
 def _cgroup_quota(root: Path) -> int | None:
     """The tightest quota of this process's cgroup and its ancestors, in version 1 or 2."""
     base, quota = root / "sys/fs/cgroup", math.inf
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
@@ -60,12 +58,12 @@ def discover(root: Path = Path("/"), allowed: Iterable[int] | None = None) -> To
     node_of = {
         cpu: int(folder.name.removeprefix("node"))
         for folder in system.glob("node/node[0-9]*")
-        for cpu in _parse_cpus(_read(folder / "cpulist"))
+        for cpu in _parse_cpus(read_text(folder / "cpulist"))
     }
     nodes: dict[int, list[list[int]]] = {}
     while usable:
         cpu = min(usable)
-        siblings = _parse_cpus(_read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
+        siblings = _parse_cpus(read_text(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
         core = (siblings & usable) | {cpu}
         nodes.setdefault(node_of.get(cpu, 0), []).append(sorted(core))
         usable -= core

@@ -13,7 +13,6 @@
 #include <system_error>
 #include <thread>
 
-#include "kernels/base/cpu/torch_threads.h"
 #include "kernels/base/cpu/wait.h"
 
 namespace moekit {

@@ -69,4 +69,10 @@ class Pool {
   std::atomic<Workers*> workers_{nullptr};
 };
 
+// After each op, torch's OpenMP threads spin for milliseconds, on the very cores that the pool
+// wants. While they do, a job runs on them and the pool's own workers sleep.
+// Runs the job on them and returns true, or returns false if they are absent, asleep, too
+// few, or not the calling thread's to use.
+bool run_on_torch_threads(int threads, Job job);
+
 }  // namespace moekit

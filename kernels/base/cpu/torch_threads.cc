@@ -1,5 +1,3 @@
-#include "kernels/base/cpu/torch_threads.h"
-
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sys/syscall.h>
@@ -9,6 +7,8 @@
 #include <cstdio>
 #include <cstring>
 #include <ctime>
+
+#include "kernels/base/cpu/pool.h"
 
 namespace moekit {
 namespace {

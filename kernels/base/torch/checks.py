@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INTEGERS = (torch.int32, torch.int64)
 INT_MAX = 2**31 - 1
 
 
@@ -38,9 +39,9 @@ def check_integer(name: str, value: Any, lowest: int, highest: int = INT_MAX) ->
     return number
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+def check_choice(name: str, value: Any, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, got {value!r}")
 
 
 def check_cpu_tensor(name: str, value: Any, dtypes: Collection[torch.dtype] = FLOATS) -> None:

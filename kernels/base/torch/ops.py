@@ -21,14 +21,15 @@ def new_handle(owner: Any) -> torch.Tensor:
         return torch.tensor(number, device="cpu")
 
 
-def owner_of(handle: torch.Tensor) -> Any:
+def owner_of(handle: torch.Tensor | int) -> Any:
     return _OWNERS[int(handle)]
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """Adds a CPU op that takes a handle first. `run` gets its owner, and `fake` nothing for it."""
+    """Adds an op that takes a handle first. `run` gets its owner, and `fake` nothing for it."""
     name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, lambda handle, *arguments: run(owner_of(handle), *arguments), "CPU")
+    for device in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, lambda handle, *arguments: run(owner_of(handle), *arguments), device)
     _LIBRARY.impl(name, lambda handle, *arguments: fake(*arguments), "Meta")
 
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "kernels/cpu_moe/forward.h"
+#include "kernels/cpu_moe/chunk.h"
 #include "tests/cpu_moe/native/buffers.h"
 
 namespace moekit::testing {
