@@ -1,11 +1,5 @@
 """A packed matrix and its product, which the CPU's expert and dense layers are built on."""
 
-from moekit.kernels.cpu_matmul._matrix import (
-    DOT_COLUMNS,
-    MAX_SIDE,
-    PackedMatrix,
-    multiply_plain,
-    packed_bytes,
-)
+from moekit.kernels.cpu_matmul._matrix import MAX_SIDE, PackedMatrix, multiply_plain, packed_bytes
 
-__all__ = ["DOT_COLUMNS", "MAX_SIDE", "PackedMatrix", "multiply_plain", "packed_bytes"]
+__all__ = ["MAX_SIDE", "PackedMatrix", "multiply_plain", "packed_bytes"]

@@ -8,7 +8,6 @@ from moekit.kernels.base.torch import ops
 from moekit.kernels.base.torch.checks import address, check_choice, check_cpu_tensor
 from moekit.kernels.formats import DTYPE_CODES, FLOAT_PACKED_FORMATS, WEIGHT_FORMATS
 
-DOT_COLUMNS: int = _native.DOT_COLUMNS
 MAX_SIDE: int = _native.MAX_SIDE
 
 ops.define(
@@ -24,12 +23,12 @@ def packed_bytes(format: str, rows: int, columns: int, parts: int = 1) -> int:
 
 
 def multiply_plain(pool: CpuPool, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """`x @ weight.T`. The caller checks that `weight` is contiguous bf16 that fits `x`."""
+    """`x @ weight.T`. The caller checks that `weight` is contiguous and fits `x`."""
     rows, columns = weight.shape
     x, y = x.contiguous(), x.new_empty((*x.shape[:-1], rows))
     if x.numel():
         source = x.data_ptr(), DTYPE_CODES[x.dtype], columns
-        matrix = find_isa().name, weight.data_ptr(), rows, columns
+        matrix = find_isa().name, (weight.data_ptr(), DTYPE_CODES[weight.dtype], columns), rows, columns
         _native.multiply_plain(pool.native, *matrix, source, x.numel() // columns, y.data_ptr())
     return y
 

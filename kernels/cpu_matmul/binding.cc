@@ -8,19 +8,21 @@ namespace {
 
 using Addresses = std::vector<uintptr_t>;
 
-void run_linear(Pool& pool, const Linear& linear, FloatSource x, int tokens, uintptr_t out) {
-  const ScratchSize size = scratch_for(linear, tokens);
+void run_linear(Pool& pool, const Path& path, const Linear& linear, FloatSource source, int tokens,
+                uintptr_t out) {
+  const FloatMatrix x = matrix_at(source);
+  const ScratchSize size = scratch_for(path, linear, tokens);
   Pool::Lease lease(pool);
   uint8_t* memory = lease.scratch(size.bytes(pool.threads()));
   lease.run_team([&](Team& team) {
-    multiply(team, size.of_thread(memory, team.thread), linear, matrix_at(x), tokens, at(out),
-             matrix_at(x).dtype);
+    multiply(
+        team, size.of_thread(memory, team.thread), path, {{linear, at(out), linear.rows, x.dtype}},
+        [&](int token, float*) { return x.row(token); }, tokens);
   });
 }
 
 void bind_matrix(py::module_& m) {
   m.attr("MAX_SIDE") = kMaxDepth;
-  m.attr("DOT_COLUMNS") = kDotColumns;
   m.def("packed_bytes", [](int format, int rows, int columns, int parts) {
     return MatrixSpec{Format(format), rows, columns, parts}.expert_bytes();
   });
@@ -65,8 +67,8 @@ void bind_matrix(py::module_& m) {
       .def(
           "multiply",
           [](const Matrix& matrix, FloatSource x, int tokens, uintptr_t out) {
-            run_linear(*matrix.pool, {&matrix.path, &matrix, nullptr, matrix.rows, matrix.columns},
-                       x, tokens, out);
+            run_linear(*matrix.pool, matrix.path, {&matrix, {}, matrix.rows, matrix.columns}, x,
+                       tokens, out);
           },
           WithoutGil())
       // Each node's range of strips and the address of their memory, for tests.
@@ -79,10 +81,10 @@ void bind_matrix(py::module_& m) {
       });
   m.def(
       "multiply_plain",
-      [](Pool& pool, const std::string& isa, uintptr_t weights, int rows, int columns,
+      [](Pool& pool, const std::string& isa, FloatSource weights, int rows, int columns,
          FloatSource x, int tokens, uintptr_t out) {
-        run_linear(pool, {&find_path(isa), nullptr, at<uint16_t>(weights), rows, columns}, x,
-                   tokens, out);
+        run_linear(pool, find_path(isa), {nullptr, matrix_at(weights), rows, columns}, x, tokens,
+                   out);
       },
       WithoutGil());
 }

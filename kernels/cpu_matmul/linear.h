@@ -1,25 +1,44 @@
-// A dense layer, as an op inside a job that its caller started.
+// Dense layers, as an op inside a job that its caller started.
 #pragma once
+
+#include <initializer_list>
 
 #include "kernels/base/cpu/scratch.h"
 #include "kernels/cpu_matmul/matrix.h"
 
 namespace moekit::cpu_matmul {
 
-// The weights are `packed` or, if that is null, contiguous bf16 rows that are read in place. Their
-// columns must then be a multiple of kDotColumns.
+// The weights are `packed` or, if that is null, floats that are read in place and multiplied in
+// float32: [rows][columns] or, if transposed, [columns][rows].
 struct Linear {
-  const Path* path;
-  const Matrix* packed;
-  const uint16_t* plain;
-  int rows, columns;
+  const Matrix* packed = nullptr;
+  FloatMatrix plain{};
+  int rows = 0, columns = 0;
+  Row bias{};
+  bool is_transposed = false;
 };
 
-ScratchSize scratch_for(const Linear& linear, int tokens);
+// out[token][row] = or += scale * (the product + the bias). One whose layer has no rows is skipped.
+struct Projection {
+  const Linear& linear;
+  void* out;
+  int64_t stride = linear.rows;
+  Dtype dtype = Dtype::kFloat32;
+  float scale = 1;
+  bool accumulates = false;
+};
 
-// out[tokens][rows] = x times the transposed weights. The whole team calls this, and it ends with a
-// barrier. It takes no lock and allocates nothing. A token's bits do not depend on the threads.
-void multiply(Team& team, Scratch scratch, const Linear& linear, FloatMatrix x, int tokens,
-              void* out, Dtype dtype);
+// Gives a token's input, which it may work out in `buffer`. Several threads may ask for one token.
+using Input = FunctionRef<Row(int token, float* buffer)>;
+
+ScratchSize scratch_for(const Path& path, const Linear& linear, int tokens);
+
+// Runs projections of one input. The whole team calls this, and must then pass a barrier. It takes
+// no lock and allocates nothing. A token's bits do not depend on the threads.
+void multiply(Team& team, Scratch scratch, const Path& path,
+              std::initializer_list<Projection> projections, Input input, int tokens);
+
+// The weights that this thread will read first when it multiplies by these layers.
+Span first_weights(const Team& team, std::initializer_list<const Linear*> layers);
 
 }  // namespace moekit::cpu_matmul

@@ -94,6 +94,16 @@ struct Product {
   uint8_t* expanded;
 };
 
+// Up to kStripRows rows of float weights that are not packed. `stride` values lie between two rows
+// or, if transposed, between two columns.
+struct PlainStrip {
+  const uint8_t* data;
+  Dtype dtype;
+  int64_t stride;
+  int rows, columns;
+  bool is_transposed;
+};
+
 struct FormatKernels {
   // The size of a prepared value.
   int value_bytes;
@@ -106,7 +116,8 @@ struct FormatKernels {
 
   // The size of a prepared token, with its trailer.
   int (*token_blocks)(int depth);
-  // Rotates and quantises a token into a panel. `work` holds the padded row as floats.
+  // Rotates and quantises a token into a panel. `work` holds the padded row as floats, and may be
+  // where the row is.
   void (*prepare)(Row row, int columns, float* work, uint8_t* token, ptrdiff_t stride);
   // Decodes weights in registers: for few tokens.
   void (*stream)(const Product&);
@@ -131,10 +142,14 @@ constexpr int kDotColumns = 16;
 struct Microkernels {
   FormatKernels formats[kFormats];
 
-  // out[token][32] = x[token][columns] times up to 32 rows of bf16 weights. In x, each kDotColumns
-  // hold the even columns, then the odd ones.
-  void (*dot_rows)(const uint16_t* weights, int rows, int columns, const float* x, int tokens,
-                   float* out);
+  // For a few tokens and plain weights whose columns are a multiple of kDotColumns. The panel is
+  // then [token][columns] floats from `prepare_dots`, which must split pairs for bf16 weights.
+  void (*prepare_dots)(Row row, int columns, bool splits_pairs, float* token);
+  void (*dot_rows)(const PlainStrip&, const Product&);
+  // For any plain weights, with a panel from `float32`, which is no stored format.
+  FormatKernels float32;
+  void (*plain_gemm)(const PlainStrip&, const Product&);
+
   // h[token][16] = the activation of product[token][32] + bias[32]. `bias` may be null.
   void (*activate)(Activation, const float* product, int tokens, const float* bias, float* h,
                    ptrdiff_t h_stride);

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 
-from moekit.kernels._native import cpu_moe as _native
 from moekit.kernels.base.cpu import CpuPool, pool_or_default
 from moekit.kernels.base.torch import ops
 from moekit.kernels.base.torch.checks import (
@@ -222,6 +221,11 @@ class CpuExperts:
         return gate, up, down
 
     @property
+    def native(self) -> Any:
+        """The C++ layer, for ops that run it inside a job of their own."""
+        return self._packed.native
+
+    @property
     def tiling(self) -> Tiling:
         return self._tiling
 
@@ -229,7 +233,7 @@ class CpuExperts:
     def tiling(self, tiling: Tiling) -> None:
         if not isinstance(tiling, Tiling):
             raise TypeError(f"tiling must be a Tiling, got {tiling!r}")
-        self._tiling, self._tiles = tiling, _native.Tiling(*dataclasses.astuple(tiling))
+        self._tiling, self._tiles = tiling, tiling.native()
         self._direct_call = self._packed.native.direct_call(
             torch.Tensor, self._max_len, self._tiles
         )

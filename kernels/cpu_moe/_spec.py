@@ -110,6 +110,9 @@ class Tiling:
             if value % step:
                 raise ValueError(f"{name} must be a multiple of {step}, got {value}")
 
+    def native(self) -> Any:
+        return _native.Tiling(*dataclasses.astuple(self))
+
 
 def packed_nbytes(format: str, num_experts: int, hidden_size: int, intermediate_size: int) -> int:
     """The memory that a layer without biases takes."""

@@ -40,10 +40,10 @@ class Chunk::Worker : Layout {
         node_(layer_.pool->node_of(thread)),
         scratch_(scratch) {}
 
-  void run() {
+  void run(Input input) {
     const Microkernels& kernels = layer_.path.kernels;
     const bool sets_up = plan_.uses_gemm && kernels.begin_gemm;
-    prepare_tokens();
+    prepare_tokens(input);
     const Task* task = claim();
     await_tokens(task && task->unit ? first_span(task) : Span{});
     if (sets_up) kernels.begin_gemm();
@@ -60,12 +60,12 @@ class Chunk::Worker : Layout {
     return scratch_.shared + prepared + size_t(token) * token_blocks * kBlockBytes;
   }
 
-  void prepare_tokens() {
+  void prepare_tokens(Input input) {
     const int batch = std::clamp(tokens_ / layer_.pool->threads() / 4, 1, 16);
     for (int64_t begin; (begin = chunk_.tokens_claimed_.value.fetch_add(batch)) < tokens_;) {
       const int end = std::min<int64_t>(begin + batch, tokens_);
       for (int token = begin; token < end; ++token) {
-        const Row row{static_cast<const uint8_t*>(call_.x) + row_offset(token), call_.dtype};
+        const Row row = input(token, work_);
         layer_.kernels().prepare(row, layer_.spec.hidden, work_, prepared_token(token),
                                  kBlockBytes);
       }
@@ -212,6 +212,13 @@ ScratchSize Chunk::plan(const Layer& layer, const Call& call, int64_t first, int
   return layout_.size;
 }
 
-void Chunk::run(int thread, Scratch scratch) { Worker(*this, thread, scratch).run(); }
+void Chunk::run(int thread, Scratch scratch) {
+  const FloatMatrix x{call_.x, call_.dtype, layer_->spec.hidden};
+  run(thread, scratch, [&](int token, float*) { return x.row(first_token_ + token); });
+}
+
+void Chunk::run(int thread, Scratch scratch, Input input) {
+  Worker(*this, thread, scratch).run(input);
+}
 
 }  // namespace moekit::cpu_moe

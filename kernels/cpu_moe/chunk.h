@@ -1,7 +1,7 @@
 // The expert layer on a chunk of tokens, as an op inside a job that its caller started.
 #pragma once
 
-#include "kernels/base/cpu/scratch.h"
+#include "kernels/cpu_matmul/linear.h"
 #include "kernels/cpu_moe/plan.h"
 
 namespace moekit::cpu_moe {
@@ -27,6 +27,8 @@ class Chunk {
   // Takes tokens from `first` on, skipping ids out of range. Returns the scratch that they need.
   ScratchSize plan(const Layer& layer, const Call& call, int64_t first, int tokens);
   void run(int thread, Scratch scratch);
+  // Takes the tokens from `input`, counted within the chunk, in place of the call's x.
+  void run(int thread, Scratch scratch, Input input);
 
  private:
   class Worker;

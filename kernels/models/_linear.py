@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.base.torch import ops
-from moekit.kernels.cpu_matmul import DOT_COLUMNS, multiply_plain
+from moekit.kernels.cpu_matmul import multiply_plain
 
 # Models only call these. Some others have their weight read, and must keep its type.
 _NAMES = frozenset(
@@ -51,7 +51,6 @@ def _fits(x: torch.Tensor, weight: torch.Tensor) -> bool:
         and weight.is_cpu
         and weight.is_contiguous()
         and x.shape[-1] == weight.shape[1]
-        and x.shape[-1] % DOT_COLUMNS == 0
     )
 
 
@@ -87,7 +86,7 @@ def narrow_linears(model: torch.nn.Module, pool: CpuPool) -> None:
             continue
         layer = model.get_submodule(name)
         weight = layer.get_parameter("weight").detach()
-        if weight.dtype is torch.float32 and weight.shape[1] % DOT_COLUMNS == 0:
+        if weight.dtype is torch.float32:
             narrow = weight.bfloat16().contiguous()
             step = max(_WIDENED_VALUES // weight.shape[1], 1)
             if all(

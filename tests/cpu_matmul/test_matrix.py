@@ -58,6 +58,19 @@ def test_bad_input_is_named():
         PackedMatrix(values(4, 64), "int8")(values(2, 32))
 
 
+@pytest.mark.parametrize("isa", available_isas())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 16), (37, 100), (300, 336)])
+def test_plain_weights_are_multiplied_in_float32(rows, columns, dtype, isa, monkeypatch):
+    monkeypatch.setenv("MOEKIT_ISA", isa)
+    weight = (values(rows, columns) / 3).to(dtype)
+    for tokens in (1, 2, 5, 25, 300):
+        x = values(tokens, columns) / 3
+        y = multiply_plain(CpuPool(3), x, weight)
+        assert_close(y, x.double() @ weight.double().T, TOLERANCES["bf16"], dtype=torch.float32)
+        assert torch.equal(y, multiply_plain(CpuPool(1), x, weight))
+
+
 def test_plain_weights_give_the_same_bits_on_every_isa(monkeypatch):
     x, weight = values(3, 208), values(37, 208).bfloat16()
     best = multiply_plain(CpuPool(2), x, weight)

@@ -21,7 +21,7 @@ struct alignas(64) Counter {
 class Team {
  public:
   // The Counters that a team of this size shares. All must start at zero.
-  static int counters_for(int size) { return 2 + 2 * size; }
+  static constexpr int counters_for(int size) { return 2 + 2 * size; }
 
   Team(Counter* counters, int thread, int size) : thread(thread), size(size), counters_(counters) {}
 
@@ -32,12 +32,24 @@ class Team {
     ++barriers_;
     victim_ = 0;
     claimed_from(thread).store(0, std::memory_order_relaxed);
-    if (++arrived < barriers_ * size) return wait_until([&] { return passed == barriers_; });
+    if (++arrived < barriers_ * size) {
+      while (wanted_ < wanted_end_ && passed != barriers_) {
+        for (int i = 0; i < 8; ++i, wanted_ += 64)
+          __builtin_prefetch(reinterpret_cast<void*>(wanted_), 0, 2);
+      }
+      return wait_until([&] { return passed == barriers_; });
+    }
     alone();
     passed.store(barriers_, std::memory_order_release);
   }
   void barrier() {
     barrier([] {});
+  }
+
+  // Memory that this thread will read soon, and pulls into its L2 cache while it waits at barriers.
+  void prefetch_when_idle(const void* data, size_t bytes) {
+    wanted_ = reinterpret_cast<uintptr_t>(data);
+    wanted_end_ = wanted_ + bytes;
   }
 
   // Hands out each of `count` tasks once between two barriers, then returns -1. A thread takes its
@@ -70,6 +82,7 @@ class Team {
   Counter* const counters_;
   int64_t barriers_ = 0;
   int victim_ = 0;
+  uintptr_t wanted_ = 0, wanted_end_ = 0;
 };
 
 }  // namespace moekit

@@ -6,8 +6,8 @@
 #include "kernels/cpu_matmul/isa/formats/group4.h"
 #include "kernels/cpu_matmul/isa/formats/int4.h"
 #include "kernels/cpu_matmul/isa/formats/int8.h"
+#include "kernels/cpu_matmul/isa/plain.h"
 #include "kernels/cpu_matmul/isa/read.h"
-#include "kernels/cpu_matmul/isa/row_major.h"
 
 namespace moekit::cpu_matmul {
 namespace {
@@ -18,7 +18,7 @@ void install_all(Microkernels& kernels) {
   install_format<Isa>(kernels_for(kernels, Format::id), FormatTag<Format::id>{});
 #include "kernels/formats/weight_formats.def"
 #undef WEIGHT_FORMAT
-  kernels.dot_rows = dot_rows;
+  install_plain<Isa>(kernels);
   kernels.activate = activate;
   kernels.combine = combine;
   kernels.store = store_token;

@@ -40,7 +40,7 @@ void check_one_job(Format format, int threads, int tokens, bool has_one_expert) 
   const Guarded weights(Random(1).values(kRows * kHidden), p.dtype);
   const FloatMatrix source{weights.data(), p.dtype, kHidden};
   matrix.pack(0, &source);
-  const Linear linear{&matrix.path, &matrix, nullptr, kRows, kHidden};
+  const Linear linear{&matrix, {}, kRows, kHidden};
 
   const Guarded x(p.x, p.dtype), routing(p.routing_weights, p.dtype), y(p.x.size() * sizeof(float));
   const Guarded together(tokens * kRows * sizeof(float)), alone(tokens * kRows * sizeof(float));
@@ -53,9 +53,12 @@ void check_one_job(Format format, int threads, int tokens, bool has_one_expert) 
             resolve({}, *layer)};
   Chunk chunk;
   ScratchSize size = chunk.reserve(*layer, call.tiling, tokens, kTopK);
-  size.cover(scratch_for(linear, tokens));
+  size.cover(scratch_for(matrix.path, linear, tokens));
   const Guarded memory(size.bytes(threads));
   ScratchSize needed;
+  auto input = [&](int token, float*) {
+    return FloatMatrix{y.data(), p.dtype, kHidden}.row(token);
+  };
 
   const int64_t before = allocations;
   Pool::Lease(*pool).run_team([&](Team& team) {
@@ -64,8 +67,7 @@ void check_one_job(Format format, int threads, int tokens, bool has_one_expert) 
       team.barrier([&] { needed = chunk.plan(*layer, call, 0, tokens); });
       chunk.run(team.thread, scratch);
       team.barrier();
-      multiply(team, scratch, linear, {y.data(), p.dtype, kHidden}, tokens, together.data(),
-               p.dtype);
+      multiply(team, scratch, matrix.path, {{linear, together.data()}}, input, tokens);
     }
   });
   const int64_t made = allocations - before;
@@ -74,8 +76,8 @@ void check_one_job(Format format, int threads, int tokens, bool has_one_expert) 
   CHECK(same_bits(y.values(p.dtype), run(*layer, p)));
   Pool one(1);
   Pool::Lease(one).run_team([&](Team& team) {
-    multiply(team, size.of_thread(memory.data(), 0), linear, {y.data(), p.dtype, kHidden}, tokens,
-             alone.data(), p.dtype);
+    multiply(team, size.of_thread(memory.data(), 0), matrix.path, {{linear, alone.data()}}, input,
+             tokens);
   });
   CHECK(same_bits(together.values(p.dtype), alone.values(p.dtype)));
 }
