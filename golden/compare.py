@@ -10,8 +10,10 @@ and NaN and infinity must sit in the same places.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -95,6 +97,53 @@ class Comparison:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """An array as rows, read a chunk at a time so that it is never widened whole.
+
+    `read(rows, columns)` returns a chunk, and `widen` turns one into float64 or complex128. If
+    that gives torch tensors, the arithmetic runs on their device.
+    """
+
+    shape: tuple[int, ...]
+    read: Callable[[slice, slice], Any]
+    widen: Callable[[Any], Any]
+    chunk_elements: int
+
+    @property
+    def height(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    def row_chunks(self) -> Iterator[slice]:
+        if self.width:
+            step = max(1, self.chunk_elements // self.width)
+            yield from (slice(start, start + step) for start in range(0, self.height, step))
+
+    def column_chunks(self) -> Iterator[slice]:
+        step = self.chunk_elements
+        return (slice(start, start + step) for start in range(0, self.width, step))
+
+    def wide(self, rows: slice, columns: slice) -> Any:
+        return self.widen(self.read(rows, columns))
+
+    def row_rms(self, rows: slice) -> Any:
+        """NaN and infinity count as zero, here and in `rms`."""
+        parts = [
+            _rms(_finite_magnitudes(self.wide(rows, columns)), self.width)
+            for columns in self.column_chunks()
+        ]
+        return parts[0] if len(parts) == 1 else _rms(_library(parts[0]).stack(parts, -1), 1)
+
+    @functools.cached_property
+    def rms(self) -> float:
+        parts = (float(_rms(self.row_rms(rows), self.height)) for rows in self.row_chunks())
+        return math.hypot(*parts)
+
+
 def compare(actual: Any, reference: Any, tolerance: Tolerance, *, dtype: Any = None) -> Comparison:
     """Judges `actual` against `reference`: NumPy arrays, or torch tensors on any device.
 
@@ -108,8 +157,12 @@ def compare(actual: Any, reference: Any, tolerance: Tolerance, *, dtype: Any = N
     if actual.shape != reference.shape:
         return _wrong_shape(actual, reference)
     if tolerance == EXACT or is_integer(wanted):
-        return _first_difference(_Pair(actual, reference))
+        return _first_difference(_Pair(_matrix(actual), _matrix(reference)))
+    return compare_matrices(_matrix(actual), _matrix(reference), tolerance)
 
+
+def compare_matrices(actual: Matrix, reference: Matrix, tolerance: Tolerance) -> Comparison:
+    """What `compare` does with floats of the same shape."""
     errors, of_zeros = _errors(_Pair(actual, reference), tolerance.floor)
     if of_zeros.row > 0 and tolerance.row >= of_zeros.row and tolerance.element >= of_zeros.element:
         raise VacuousToleranceError(f"an all-zero output would pass {tolerance}")
@@ -135,6 +188,10 @@ def measure(actual: Any, reference: Any, *, floor: float = DEFAULT_FLOOR) -> Com
     actual, reference = _sliceable(actual), _sliceable(reference)
     if actual.shape != reference.shape:
         return _wrong_shape(actual, reference)
+    return measure_matrices(_matrix(actual), _matrix(reference), floor)
+
+
+def measure_matrices(actual: Matrix, reference: Matrix, floor: float) -> Comparison:
     return _errors(_Pair(actual, reference), floor)[0]
 
 
@@ -150,32 +207,30 @@ def _wrong_shape(actual: Any, reference: Any) -> Comparison:
     return _failure(f"shape is {list(actual.shape)}, expected {list(reference.shape)}")
 
 
+def _matrix(values: Any) -> Matrix:
+    shape = tuple(values.shape)
+    flat = values.reshape(math.prod(shape[:-1]), shape[-1] if shape else 1)
+    return Matrix(shape, lambda rows, columns: flat[rows, columns], _widen, _CHUNK_ELEMENTS)
+
+
+def _library(values: Any) -> Any:
+    """NumPy or torch. The functions used here have the same names and arguments in both."""
+    return sys.modules["torch"] if is_tensor(values) else np
+
+
+@dataclasses.dataclass(frozen=True)
 class _Pair:
-    """Both sides as matrices, read a chunk at a time so that neither is ever widened whole."""
-
-    def __init__(self, actual: Any, reference: Any) -> None:
-        self.shape = tuple(reference.shape)
-        self.height = math.prod(self.shape[:-1])
-        self.width = self.shape[-1] if self.shape else 1
-        self.actual = actual.reshape(self.height, self.width)
-        self.reference = reference.reshape(self.height, self.width)
-        self.column_chunks = [
-            slice(start, start + _CHUNK_ELEMENTS) for start in range(0, self.width, _CHUNK_ELEMENTS)
-        ]
-
-    def row_chunks(self) -> Iterator[slice]:
-        if self.width:
-            step = max(1, _CHUNK_ELEMENTS // self.width)
-            yield from (slice(start, start + step) for start in range(0, self.height, step))
+    actual: Matrix
+    reference: Matrix
 
     def locate(self, comparison: Comparison, worst_row: int, row: int, column: int) -> Comparison:
-        cell = (slice(row, row + 1), slice(column, column + 1))
+        cell, shape = (slice(row, row + 1), slice(column, column + 1)), self.reference.shape
         return dataclasses.replace(
             comparison,
-            worst_row=_unravel(worst_row, self.shape[:-1]),
-            worst_index=_unravel(row * self.width + column, self.shape),
-            actual_value=to_numpy(self.actual[cell]).item(),
-            reference_value=to_numpy(self.reference[cell]).item(),
+            worst_row=_unravel(worst_row, shape[:-1]),
+            worst_index=_unravel(row * self.reference.width + column, shape),
+            actual_value=to_numpy(self.actual.read(*cell)).item(),
+            reference_value=to_numpy(self.reference.read(*cell)).item(),
         )
 
     def mismatch(self, problem: str, rows: slice, columns: slice, differs: Array) -> Comparison:
@@ -189,7 +244,8 @@ def _unravel(flat: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _position(rows: slice, columns: slice, chunk: Array) -> tuple[int, int]:
     """Returns where in the whole matrix the chunk has its first largest value."""
-    row, column = _unravel(int(chunk.argmax()), chunk.shape)
+    # The product turns booleans into integers, which torch's argmax needs.
+    row, column = _unravel(int((chunk * 1).argmax()), tuple(chunk.shape))
     return rows.start + row, columns.start + column
 
 
@@ -199,16 +255,17 @@ def _widen(values: Any) -> Array:
 
 
 def _differs(actual: Array, reference: Array) -> Array:
-    differs: Array = (actual != reference) & ~(np.isnan(actual) & np.isnan(reference))
+    isnan = _library(actual).isnan
+    differs: Array = (actual != reference) & ~(isnan(actual) & isnan(reference))
     return differs
 
 
 @np.errstate(invalid="ignore")
 def _first_difference(pair: _Pair) -> Comparison:
-    for rows in pair.row_chunks():
-        for columns in pair.column_chunks:
-            actual = to_numpy(pair.actual[rows, columns])
-            reference = to_numpy(pair.reference[rows, columns])
+    for rows in pair.reference.row_chunks():
+        for columns in pair.reference.column_chunks():
+            actual = to_numpy(pair.actual.read(rows, columns))
+            reference = to_numpy(pair.reference.read(rows, columns))
             if actual.dtype == reference.dtype and actual.tobytes() == reference.tobytes():
                 continue
             if is_integer(actual.dtype):
@@ -222,60 +279,52 @@ def _first_difference(pair: _Pair) -> Comparison:
     return Comparison()
 
 
-def _finite_magnitudes(values: Array) -> Array:
-    return np.where(np.isfinite(values), np.abs(values), 0.0)
+def _finite_magnitudes(values: Any) -> Any:
+    return _library(values).nan_to_num(abs(values), nan=0.0, posinf=0.0)
 
 
-def _rms(magnitudes: Array, count: Any) -> Array:
+def _rms(magnitudes: Any, count: int) -> Any:
     """Returns sqrt(sum of squares / count) by row, scaled so that no square leaves float64."""
-    largest = magnitudes.max(axis=-1, keepdims=True)
-    scaled = magnitudes / np.where((largest > 0) & np.isfinite(largest), largest, 1.0)
-    rms: Array = largest[..., 0] * np.sqrt(np.einsum("...i,...i", scaled, scaled) / count)
-    return rms
+    xp = _library(magnitudes)
+    largest = xp.amax(magnitudes, -1)
+    scaled = magnitudes / xp.where((largest > 0) & xp.isfinite(largest), largest, 1.0)[..., None]
+    squares = np.einsum("...i,...i", scaled, scaled) if xp is np else scaled.square().sum(-1)
+    return largest * xp.sqrt(squares / count)
 
 
-def _row_rms(pair: _Pair, rows: slice) -> Array:
-    """Returns each reference row's RMS. NaN and infinity count as zero."""
-    parts = [
-        _rms(_finite_magnitudes(_widen(pair.reference[rows, columns])), pair.width)
-        for columns in pair.column_chunks
-    ]
-    return _rms(np.stack(parts, axis=-1), 1)
-
-
-def _ratio(error: Array, size: Array) -> Array:
+def _ratio(error: Any, size: Any) -> Any:
     # The size is zero only if the whole reference is; then any error at all is infinite.
-    return np.where(error == 0, 0.0, error / size)
+    return _library(error).where(error == 0, 0.0, error / size)
 
 
 @np.errstate(all="ignore")
 def _errors(pair: _Pair, floor: float) -> tuple[Comparison, Tolerance]:
     """Returns the errors of `actual`, and the errors that an all-zero output would have."""
-    tensor_rms = math.hypot(
-        *(float(_rms(_row_rms(pair, rows), pair.height)) for rows in pair.row_chunks())
-    )
+    tensor_rms = pair.reference.rms
     row_error, worst_row = 0.0, 0
     element_error, worst_element = 0.0, (0, 0)
     zeros_element_error = 0.0
     misplaced = None
 
-    for rows in pair.row_chunks():
-        size = np.maximum(_row_rms(pair, rows), floor * tensor_rms)
-        error_rms = np.zeros_like(size)
-        for columns in pair.column_chunks:
-            actual = _widen(pair.actual[rows, columns])
-            reference = _widen(pair.reference[rows, columns])
-            error, magnitude = np.abs(actual - reference), np.abs(reference)
-            if not np.isfinite(error).all():
-                finite = np.isfinite(actual) & np.isfinite(reference)
+    for rows in pair.reference.row_chunks():
+        size = pair.reference.row_rms(rows).clip(floor * tensor_rms, None)
+        xp = _library(size)
+        error_rms = xp.zeros_like(size)
+        for columns in pair.reference.column_chunks():
+            actual = pair.actual.wide(rows, columns)
+            reference = pair.reference.wide(rows, columns)
+            error, magnitude = abs(actual - reference), abs(reference)
+            if not math.isfinite(error.max()):
+                finite = xp.isfinite(actual) & xp.isfinite(reference)
                 differs = ~finite & _differs(actual, reference)
                 if misplaced is None and differs.any():
                     misplaced = pair.mismatch("NaN or infinity differs", rows, columns, differs)
-                error, magnitude = np.where(finite, error, 0.0), _finite_magnitudes(reference)
+                error, magnitude = xp.where(finite, error, 0.0), _finite_magnitudes(reference)
 
-            error_rms = np.hypot(error_rms, _rms(error, pair.width))
+            error_rms = xp.hypot(error_rms, _rms(error, pair.reference.width))
             element_size = magnitude + size[:, None]
-            zeros_element_error = max(zeros_element_error, _ratio(magnitude, element_size).max())
+            of_zero = float(_ratio(magnitude, element_size).max())
+            zeros_element_error = max(zeros_element_error, of_zero)
             relative = _ratio(error, element_size)
             if (worst := float(relative.max())) > element_error:
                 element_error, worst_element = worst, _position(rows, columns, relative)
@@ -284,7 +333,7 @@ def _errors(pair: _Pair, floor: float) -> tuple[Comparison, Tolerance]:
             row_error, worst_row = worst, rows.start + int(relative.argmax())
 
     # The largest row is never below the floor, so zeros have a row error of exactly 1.
-    of_zeros = Tolerance(row=float(tensor_rms > 0), element=float(zeros_element_error))
+    of_zeros = Tolerance(row=float(tensor_rms > 0), element=zeros_element_error)
     if misplaced is not None:
         return misplaced, of_zeros
     if element_error == 0:

@@ -97,6 +97,13 @@ NESTED = Problem("x", "torch.randn(8, 70)", "x + 1, {'top': x.topk(3), 'none': N
 STRIDED = Problem("x, y", "torch.randn(70, 8).T, torch.randn(70).expand(8, 70)", "x + y")
 HISTOGRAM = Problem("ids", "torch.randint(16, (500,))", "ids.bincount(minlength=16)")
 APPEND = Problem("cache, x", "torch.randn(8, 64), torch.randn(64)", "cache[3] = x\nreturn x * 2")
+RNN = Problem(
+    "x",
+    "torch.rand(8, 64)",
+    "self.hidden = self.cell(x + self.hidden.to(x.device)).tanh()\nreturn self.hidden * 2",
+    "self.hidden = torch.randn(8, 64)\nself.cell = nn.Linear(64, 64)",
+)
+BATCH_STATISTICS = "F.batch_norm(x, None, None, self.norm.weight, self.norm.bias, training=True)"
 ATTENTION = Problem(
     "q, k, v",
     "*torch.randn(3, 2, 48, 64)",

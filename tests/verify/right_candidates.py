@@ -7,6 +7,7 @@ from tests.verify.corpus import Problem
 
 Case = functools.partial(c.Case, status="right")
 BF16 = {"dtype": "bfloat16"}
+TRAIN = {"train_mode": True}
 
 RIGHT = {
     "another_formula": Case(c.RELU, "(x + x.abs()) / 2"),
@@ -95,6 +96,50 @@ RIGHT = {
         """,
     ),
     "dropout_is_off": Case(c.DROPOUT, "x + x", init=""),
+    "batch_statistics_in_train_mode": Case(c.BATCH_NORM, c.BATCH_STATISTICS, options=TRAIN),
+    "dropout_in_train_mode": Case(c.DROPOUT, "F.dropout(x + x, 0.5)", options=TRAIN),
+    "uses_the_references_names": Case(
+        Problem("x", "torch.rand(8, n)", "x / math.sqrt(n)", top="import math\nn, max = 70, 3"),
+        "x * math.pow(max(n, 1), -0.5)",
+    ),
+    "hidden_state": Case(c.RNN, c.RNN.forward, "keeps state in hidden", options=c.TIMED),
+    "hidden_state_in_place_under_another_name": Case(
+        c.RNN,
+        "self.h.copy_(self.cell(x + self.h).tanh())\nreturn self.h + self.h",
+        init="self.cell = nn.Linear(64, 64)\nself.register_buffer('h', torch.zeros(8, 64))",
+        options={"backward": True},
+    ),
+    "state_that_starts_as_none_or_a_number": Case(
+        Problem(
+            "x",
+            "torch.rand(8, 70)",
+            """
+            self.steps += 1
+            self.pair = (x, -x) if self.pair is None else (self.pair[1] * x, self.pair[0])
+            return self.pair[0] / self.steps
+            """,
+            "self.pair, self.steps = None, 2",
+        ),
+        "self.steps += 1\nreturn x * (1 / self.steps)",
+    ),
+    "a_cache_in_the_reference_is_not_reset": Case(
+        Problem(
+            "x",
+            "torch.rand(8, 70)",
+            "if self.table is None:\n    self.table = torch.arange(70)\nreturn x * self.table",
+            "self.table = None",
+        ),
+        """
+        assert (self.table is None) == (not hasattr(self, "called"))
+        self.table, self.called = torch.arange(70), True
+        return self.table * x
+        """,
+    ),
+    "output_ignores_the_inputs": Case(
+        Problem("x", "torch.rand(8, 70)", "x.softmax(-1).sum(-1)"),
+        "torch.ones(8)",
+        "output does not depend on the inputs",
+    ),
     "labels_stay_integers": Case(
         c.LOSS,
         """

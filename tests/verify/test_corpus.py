@@ -3,12 +3,15 @@ import pytest
 from tests.verify.right_candidates import RIGHT
 from tests.verify.wrong_candidates import WRONG
 
+CONSTANT_OUTPUTS = ("output_ignores_the_inputs", "nested_outputs")
+
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_right_candidate_passes(name, tmp_path):
     result = RIGHT[name].verify(tmp_path)
     assert result.exit_status == 0, str(result)
     assert RIGHT[name].says in str(result)
+    assert ("does not depend" in str(result)) == (name in CONSTANT_OUTPUTS), str(result)
 
 
 @pytest.mark.parametrize("name", WRONG)

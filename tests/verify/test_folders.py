@@ -86,6 +86,12 @@ def test_folders_without_a_pair_or_a_size_are_bad_usage(tmp_path):
         verify(references, candidates, **QUICK)
 
 
+def test_the_summary_names_problems_that_a_constant_would_pass(tmp_path):
+    constant = Case(Problem("x", "torch.rand(70)", "x * 0 + 1"), "torch.ones(70)")
+    summary = verify(*write(tmp_path, {"a": Case(RELU, "x.relu()"), "b": constant}), **QUICK)
+    assert str(summary).endswith("does not depend on the inputs: b")
+
+
 def test_faster_means_beyond_the_noise():
     def timed(speedup, low):
         measurement = Measurement(1.0, speedup=speedup, speedup_interval=(low, 9.0))

@@ -60,10 +60,11 @@ def test_timing_uses_fresh_inputs_and_reports_both_sides(tmp_path):
 def test_inputs_stay_fresh_when_the_pool_runs_out():
     import torch
 
-    from moekit.tools.verify.shared.model import fresh_inputs
+    from moekit.tools.verify.shared.pool import InputPool
 
-    pool = [[torch.rand(4, 4).triu(), torch.randint(9, (4,)).float(), 7] for _ in range(2)]
-    calls = [fresh_inputs(pool, number) for number in range(200)]
+    pool = InputPool()
+    pool.draws = [[torch.rand(4, 4).triu(), torch.randint(9, (4,)).float(), 7] for _ in range(2)]
+    calls = [pool.inputs(number) for number in range(200)]
     assert len({matrix.numpy().tobytes() for matrix, _, _ in calls}) == 200
     for matrix, labels, number in calls:
         assert matrix.equal(matrix.triu()) and labels.equal(labels.round()) and number == 7
@@ -124,8 +125,8 @@ BROKEN = {
     "too_large": (Problem("x", "torch.rand(1 << 58)", "x"), "--set"),
     "all_nan": (Problem("x", "torch.rand(3)", "(-x).log()"), "all NaN"),
     "no_output": (Problem("x", "torch.rand(3)", "None"), "no values"),
-    "keeps_state": (
-        Problem("x", "torch.rand(70)", "self.sum = self.sum + x\nreturn self.sum", "self.sum = 0"),
+    "keeps_state_outside_the_model": (
+        Problem("x", "torch.rand(70)", "seen.append(x)\nreturn x * len(seen)", top="seen = []"),
         "differs between two calls",
     ),
 }
@@ -142,6 +143,9 @@ def test_broken_reference_is_blamed(name, tmp_path):
 def test_missing_classes_are_named(tmp_path):
     reference, candidate = Case(RELU, "x").write(tmp_path)
     assert "does not define ModelNew" in verify(reference, reference, **QUICK).message
+    reference.write_text(reference.read_text() + "ModelNew = Model\n")
+    (tmp_path / "empty.py").touch()
+    assert "does not define ModelNew" in verify(reference, tmp_path / "empty.py", **QUICK).message
     assert verify(candidate, candidate, **QUICK).status == "broken_reference"
 
 

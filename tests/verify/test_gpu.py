@@ -59,6 +59,7 @@ TIMED = {"run_times": 10, "warmup_times": 2}
 CONVOLUTION = Problem(
     "x", "torch.rand(4, 32, 16, 16)", "self.c(x)", "self.c = nn.Conv2d(32, 32, 3)"
 )
+LARGE = Problem("x", "torch.rand(2048, 16384)", "F.silu(x)")
 
 CASES = {
     "cuda": right(RELU, "relu(x)", "1 x relu_kernel", top=cuda_relu(), options=TIMED),
@@ -101,6 +102,15 @@ CASES = {
         "no signed inputs",
         options={"variants": ["signed"]},
     ),
+    "hidden_state": right(corpus.RNN, corpus.RNN.forward, "keeps state in hidden", options=TIMED),
+    "large": right(LARGE, "x.sigmoid() * x", options={"backward": True, **TIMED}),
+    "large_reduction": right(
+        Problem("x", LARGE.inputs, "x.sum(1)"), "x.flip(1).sum(1)", options=TIMED
+    ),
+    "large_with_one_bad_element": Case(
+        LARGE, "y = F.silu(x)\ny[-1, -2] += 0.01\nreturn y", "from [2047, 16382]"
+    ),
+    "large_and_empty": Case(LARGE, "torch.empty_like(x)", "never wrote"),
     "output_on_the_host": Case(RELU, "x.relu().cpu()", "is on cpu"),
     "out_of_memory": Case(RELU, "x.new_empty(1 << 40)", status="out_of_memory"),
     "replaces_synchronize": Case(

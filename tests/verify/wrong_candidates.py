@@ -89,6 +89,27 @@ WRONG = {
     "identity_for_batch_norm": Case(
         c.BATCH_NORM, "x * (1 + 1e-5) ** -0.5", "initial ones and zeros"
     ),
+    "batch_statistics_in_eval_mode": Case(
+        c.BATCH_NORM, c.BATCH_STATISTICS, "matches the reference in training mode"
+    ),
+    "batch_statistics_and_another_error": Case(
+        c.BATCH_NORM, f"{c.BATCH_STATISTICS} + 1", "--train_mode"
+    ),
+    "running_statistics_in_train_mode": Case(
+        c.BATCH_NORM, "self.norm.eval()(x)", "in eval mode", options={"train_mode": True}
+    ),
+    "slightly_off_beside_random_numbers": Case(
+        c.Problem("x", "torch.randn(8, 70)", "x + torch.rand_like(x) / 100"),
+        "x * 1.002 + torch.rand_like(x) / 100",
+        options={"variants": []},
+    ),
+    "ignores_the_hidden_state": Case(c.RNN, "self.cell(x).tanh() * 2"),
+    "hides_its_hidden_state": Case(
+        c.RNN,
+        "h.append(self.cell(x + (h[-1] if h else self.hidden)).tanh())\nreturn h[-1] * 2",
+        "keeps state in hidden",
+        top="h = []",
+    ),
     "has_no_scale_and_shift": Case(c.LAYER_NORM, "F.layer_norm(x, (128,))", "norm.weight", init=""),
     "wrong_column_in_timed_calls": Case(
         c.TALL,

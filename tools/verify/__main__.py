@@ -38,6 +38,7 @@ flags.DEFINE_integer("seeds", _DEFAULT.seeds, "Draws of the given inputs to chec
 flags.DEFINE_list("variants", list(_DEFAULT.variants), "Variants of the inputs to check as well.")
 flags.DEFINE_bool("vary_parameters", True, "Randomise parameters that start as ones or zeros.")
 flags.DEFINE_bool("backward", False, "Check gradients too, and time forward plus backward.")
+flags.DEFINE_bool("train_mode", False, "Run both models in training mode, as KernelBench does.")
 flags.DEFINE_bool("allow_tf32", False, "Accept TF32's error, and let the reference use TF32.")
 flags.DEFINE_float("row_tolerance", None, "The worst row's relative error. Else derived.")
 flags.DEFINE_float("element_tolerance", None, "The worst element's relative error. Else derived.")

@@ -1,7 +1,6 @@
 """The candidate's process, and a handle on it. No expected output ever enters that process."""
 
 import contextlib
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,33 +30,37 @@ def is_out_of_memory(error: BaseException) -> bool:
     return known or any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
 
 
-def serve(job: Job, channel: socket.socket) -> None:
+def serve(job: Job, channel: messages.Channel) -> None:
     # If memory runs out, the kernel should pick this process.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     model = LoadedModel(job, prepare_process(job))
+
+    def call(method: str, arguments: Any, keywords: Any) -> Any:
+        # In a function, so that the arguments are freed before the answer is sent.
+        return getattr(model, method)(*arguments, **keywords)
+
     while True:
         try:
-            method, arguments, keywords = messages.receive(channel)
-            messages.send(channel, getattr(model, method)(*arguments, **keywords))
+            channel.send(call(*channel.receive()))
         except Refused as error:
-            messages.send(channel, Failed("wrong", str(error), ""))
+            channel.send(Failed("wrong", str(error), ""))
         except Exception as error:
             status: Status = "out_of_memory" if is_out_of_memory(error) else "crashed"
-            messages.send(channel, Failed(status, *source.describe(error)))
+            channel.send(Failed(status, *source.describe(error)))
 
 
 class CandidateProcess:
     """The handle, which the reference's process holds."""
 
-    def __init__(self, channel: socket.socket, pid: int) -> None:
+    def __init__(self, channel: messages.Channel, pid: int) -> None:
         self._channel, self._pid = channel, pid
 
     def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         """Calls a method of the candidate's LoadedModel."""
         try:
-            messages.send(self._channel, (method, arguments, keywords))
-            answer = messages.receive(self._channel)
+            self._channel.send((method, arguments, keywords))
+            answer = self._channel.receive()
         except (EOFError, ConnectionError):
             raise Died from None
         if isinstance(answer, Failed):

@@ -41,6 +41,7 @@ class Options:
     cold_cache: bool = True
     compile: bool = False
     timeout: float = 300.0
+    train_mode: bool = False
 
     def checked(self) -> "Options":
         """Returns the options in their one spelling, or raises BadUsage."""

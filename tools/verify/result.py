@@ -3,13 +3,17 @@
 import collections
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from moekit.bench.harness import display
 
 Status = Literal["right", "wrong", "crashed", "timed_out", "out_of_memory", "broken_reference"]
 
+# The summary finds the note on such an output by these words.
+IGNORES_INPUTS = "does not depend on the inputs"
+
+_NAMES_SHOWN = 4
 _KERNELS_SHOWN = 8
 _KERNEL_NAME_WIDTH = 100
 
@@ -137,11 +141,18 @@ class Summary:
         if speedups := [result.speedup for result in self.results if result.speedup]:
             mean = statistics.geometric_mean(speedups)
             lines.append(f"geometric mean speed-up of the {len(speedups)} timed: {mean:.2f}x")
+        if names := [r.name for r in self.results if any(IGNORES_INPUTS in n for n in r.notes)]:
+            lines.append(f"with an output that {IGNORES_INPUTS}: {', '.join(names)}")
         if self.resumed:
             lines.append(f"taken from an earlier run: {self.resumed}")
         if self.unpaired:
             lines.append(f"without a partner, and not counted: {', '.join(self.unpaired)}")
         return "\n".join(lines)
+
+
+def listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(list(names)[:_NAMES_SHOWN]) + more
 
 
 def _shout(status: Status) -> str:

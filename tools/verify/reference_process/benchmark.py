@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -9,11 +10,11 @@ from moekit.bench.harness import stats, timing
 from moekit.bench.harness.stats import Timing
 from moekit.tools.verify.candidate_process import CandidateProcess
 from moekit.tools.verify.options import Job
+from moekit.tools.verify.reference_process.reference import Reference
 from moekit.tools.verify.reference_process.trials import Trials
 from moekit.tools.verify.result import Measurement
-from moekit.tools.verify.shared import profiling, source, tensors
-from moekit.tools.verify.shared.model import LoadedModel, Turn
-from moekit.tools.verify.shared.tensors import Inputs
+from moekit.tools.verify.shared import profiling, source
+from moekit.tools.verify.shared.model import Turn
 
 _ROUNDS = 10
 _TURN_WARM_UP_CALLS = 3
@@ -27,15 +28,16 @@ class Benchmark:
     def __init__(
         self,
         job: Job,
-        reference: LoadedModel,
+        reference: Reference,
         candidate: CandidateProcess,
         trials: Trials,
         begin: Callable[[str, str], None],
     ) -> None:
         self._job, self._options = job, job.options
         self._candidate, self._trials, self._begin = candidate, trials, begin
-        self._local = {"reference": reference}
-        self._pool: list[Inputs] = []
+        self._reference, self._is_large = reference.model, reference.is_large
+        self._local = {"reference": reference.model}
+        self._draws, self._shares_pool = 0, False
 
     def run_untimed(self) -> None:
         """Makes and checks the calls of a timing run, as far as a few seconds allow."""
@@ -43,6 +45,7 @@ class Benchmark:
         if calls := min(self._options.warmup_times + self._options.run_times, affordable):
             self._fill_pool(calls)
             self._turn("candidate", timing.Schedule(warm_up=0, iterations=calls, rounds=1))
+            self._free_pool()
 
     def run(self) -> tuple[dict[str, Measurement], dict[str, Timing]]:
         options = self._options
@@ -62,6 +65,7 @@ class Benchmark:
                 turns[side].append(self._turn(side, schedule))
 
         profiles = {side: self._profile(side) for side in sides}
+        self._free_pool()
         if self._job.trace:
             profiling.write_trace(self._job.trace, profiles)
         timings = {side: _joined(turns[side], profiles[side]) for side in sides}
@@ -70,20 +74,54 @@ class Benchmark:
         return {side: _measurement(side, timings, profiles[side]) for side in sides}, timings
 
     def _fill_pool(self, calls: int) -> None:
-        self._pool = [self._trials.draw()]
-        nbytes = sum(value.nbytes for value in tensors.named_inputs(self._pool[0]).values())
-        count = max(2, min(calls, _POOL_BYTES // max(nbytes, 1)))
-        self._pool += [self._trials.draw() for _ in range(count - 1)]
-        self._local["reference"].set_input_pool(self._pool)
-        self._begin("candidate", "taking the inputs to be timed")
-        self._candidate.call("set_input_pool", self._pool)
+        inputs, outputs = self._trials.input_bytes, self._trials.output_bytes
+        budget = min(_POOL_BYTES, outputs) if self._is_large else _POOL_BYTES
+        self._draws = max(2, min(calls, budget // max(inputs, 1)))
+        # Two pools and a call's arguments are five times the inputs. Unless the outputs are about
+        # as large, that is over the bound on memory, and the processes take turns to hold the pool.
+        self._shares_pool = self._is_large and inputs > 2 * outputs
+        self._free_memory()
+        for _ in range(self._draws):
+            self._reference.add_draw(self._trials.draw())
+        self._free_memory()
+        if not self._shares_pool:
+            self._begin("candidate", "taking the inputs to be timed")
+            for draw in self._reference.pool.draws:
+                self._candidate.call("add_draw", draw)
+
+    def _call_candidate(self, method: str, *arguments: Any) -> Any:
+        """Calls a method that needs the pool."""
+        moved = range(self._draws if self._shares_pool else 0)
+        self._free_memory()
+        for _ in moved:
+            self._candidate.call("add_draw", self._reference.take_draw())
+            self._free_memory()
+        answer = self._candidate.call(method, *arguments)
+        self._free_memory()
+        for _ in moved:
+            self._reference.add_draw(self._candidate.call("take_draw"))
+            self._free_memory()
+        return answer
+
+    def _free_memory(self) -> None:
+        """The cotangents stay, or the next call would be charged for drawing them."""
+        if self._is_large:
+            for model in self._local.values():
+                model.free_inputs()
+                model.trim(keep_cotangents=True)
+            self._candidate.call("free_inputs")
+            self._candidate.call("trim", keep_cotangents=True)
+
+    def _free_pool(self) -> None:
+        self._reference.free_pool()
+        self._candidate.call("free_pool")
+        self._free_memory()
 
     def _compile(self) -> None:
         self._begin("reference", "going through torch.compile")
-        reference = self._local["reference"]
         try:
-            compiled = reference.with_module(torch.compile(reference.module))
-            compiled.run(self._pool[0])
+            compiled = self._reference.with_module(torch.compile(self._reference.module))
+            compiled.evaluate(self._reference.pool.inputs(0))
         except Exception as error:
             self._trials.notes.append(f"torch.compile failed: {source.describe(error)[0]}")
         else:
@@ -94,18 +132,20 @@ class Benchmark:
         timing.wait_until_idle()
         if side in self._local:
             self._begin("reference", "being timed")
+            self._free_memory()
             with self._candidate.paused():
                 return self._local[side].turn(schedule).timing
         self._begin("candidate", "being timed")
-        turn: Turn = self._candidate.call("turn", schedule)
-        self._trials.check_samples(self._pool, turn.samples)
+        turn: Turn = self._call_candidate("turn", schedule)
+        self._trials.check_samples(turn.samples)
         return turn.timing
 
     def _profile(self, side: str) -> profiling.Profile:
         self._begin("reference" if side in self._local else side, "being profiled")
         if side in self._local:
+            self._free_memory()
             return self._local[side].profile()
-        profile: profiling.Profile = self._candidate.call("profile")
+        profile: profiling.Profile = self._call_candidate("profile")
         return profile
 
     def _note_launches(self, ours: Timing, theirs: Timing) -> None:

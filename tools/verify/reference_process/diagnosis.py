@@ -1,8 +1,10 @@
 """Guesses from the pattern of an error what went wrong."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,16 +25,22 @@ _ROUNDING_AT_MOST = 0.03
 _ROUNDING_AT_LEAST = 2e-6
 _FEW = 0.2
 # More elements add nothing to a guess.
-_LOOKED_AT = 1 << 24
+_LOOKED_AT = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Context:
+    """`previous` is the last call's output, condensed."""
+
     job: Job
     trial: str
     inputs: Iterable[Tensor]
     previous: Tensor | None
     unmatched: Sequence[str]
+
+
+def is_zero(values: Tensor) -> bool:
+    return not any(tensors.widened(chunk).any() for [chunk] in tensors.chunks(values))
 
 
 def likely_cause(actual: Tensor, expected: Tensor, finding: Finding, context: Context) -> str:
@@ -43,8 +51,10 @@ def likely_cause(actual: Tensor, expected: Tensor, finding: Finding, context: Co
         return "a missing reshape, squeeze or keepdim" if same_size else "a wrong output size"
     if _holds_poison(actual, expected):
         return "it returns or reads memory that it never wrote, which was filled with poison"
-    if context.previous is not None and tensors.identical(actual, context.previous):
-        if not actual.double().any():
+    if context.previous is not None and tensors.identical(
+        tensors.condensed(actual), context.previous
+    ):
+        if is_zero(actual):
             return "it returns only zeros"
         return "it returned the last call's output: it caches results, or ignores an input"
     for value in context.inputs:
@@ -66,14 +76,17 @@ def likely_cause(actual: Tensor, expected: Tensor, finding: Finding, context: Co
 
 def _holds_poison(actual: Tensor, expected: Tensor) -> bool:
     def poisoned(tensor: Tensor) -> Tensor:
-        raw = tensor.flatten().contiguous().view(torch.uint8)
+        raw = tensors.bits(tensor).view(torch.uint8)
         return (raw.view(-1, tensor.element_size()) == 0xFF).all(dim=1)
 
-    return actual.element_size() > 1 and bool((poisoned(actual) & ~poisoned(expected)).any())
+    return actual.element_size() > 1 and any(
+        (poisoned(theirs) & ~poisoned(ours)).any()
+        for theirs, ours in tensors.chunks(actual, expected)
+    )
 
 
 def _precision(actual: Tensor, expected: Tensor, context: Context) -> str | None:
-    ours, theirs = expected.flatten()[:_LOOKED_AT], actual.flatten()[:_LOOKED_AT]
+    ours, theirs = next(tensors.chunks(expected, actual, limit=_LOOKED_AT))
     relative = ((theirs - ours) / ours).abs()[ours != 0]
     if not relative.numel() or not relative.median() > _ROUNDING_AT_LEAST:
         return None
@@ -96,30 +109,48 @@ def _precision(actual: Tensor, expected: Tensor, context: Context) -> str | None
 
 def _pattern(actual: Tensor, expected: Tensor, finding: Finding, context: Context) -> str:
     wide = torch.complex64 if expected.is_complex() else torch.float32
-    theirs, ours = actual.to(wide), expected.to(wide)
-    if not torch.equal(theirs.isfinite(), ours.isfinite()):
+
+    def pairs(guess: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Chunks of both, with zeros where the reference is not finite."""
+        for theirs, ours in tensors.chunks(guess, expected):
+            finite = ours.to(wide).isfinite()
+            yield torch.where(finite, theirs.to(wide), 0), torch.where(finite, ours.to(wide), 0)
+
+    if tensors.count(lambda a, b: a.to(wide).isfinite() != b.to(wide).isfinite(), actual, expected):
         return "an overflow, a division by zero, or a read of memory that nothing wrote"
-    if not theirs.any():
+    if is_zero(actual):
         return "it returns only zeros"
-    finite = ours.isfinite()
-    theirs, ours = theirs * finite, torch.where(finite, ours, 0)
     limit = finding.tolerance.element if finding.tolerance else 0.0
+    parts = [
+        torch.stack([theirs.abs().sum(), ours.abs().sum(), ours.abs().square().sum()])
+        for theirs, ours in pairs(actual)
+    ]
+    their_sum, our_sum, squares = torch.stack(parts).sum(0)
+    rms = math.sqrt(float(squares) / expected.numel())
 
-    def misses(guess: Tensor) -> Tensor:
-        return (guess - ours).abs() > limit * (ours.abs() + ours.abs().square().mean().sqrt())
+    def misses(guess: Tensor, divisor: float = 1.0) -> Iterator[Tensor]:
+        for theirs, ours in pairs(guess):
+            yield ((theirs / divisor - ours).abs() > limit * (ours.abs() + rms)).flatten()
 
-    bad = misses(theirs)
-    if 0 < (count := int(bad.count_nonzero())) <= _FEW * bad.numel():
-        first, last = (index.tolist() for index in bad.nonzero()[[0, -1]])
+    count, start, ends = 0, 0, []
+    for bad in misses(actual):
+        if len(places := bad.nonzero()[:, 0]):
+            count += len(places)
+            ends += (start + places[[0, -1]]).tolist()
+        start += len(bad)
+    if 0 < count <= _FEW * expected.numel():
+        first, last = (list(map(int, np.unravel_index(ends[i], actual.shape))) for i in (0, -1))
         return (
-            f"only {count} of {bad.numel()} elements are off, from {first} to {last}: look at "
+            f"only {count} of {expected.numel()} elements are off, from {first} to {last}: look at "
             "masks, tails and the grid"
             + ("" if expected.is_floating_point() else ", and at how ties are broken")
         )
-    if ours.dim() > 1 and ours.shape[-1] == ours.shape[-2] and not misses(theirs.mT).any():
+    is_square = actual.dim() > 1 and actual.shape[-1] == actual.shape[-2]
+    if is_square and not any(bad.any() for bad in misses(actual.mT)):
         return "the output is transposed"
-    factor = float(theirs.abs().sum() / ours.abs().sum())
-    if ours.numel() > 1 and expected.is_floating_point() and not misses(theirs / factor).any():
+    factor = float(their_sum / our_sum)
+    may_be_scaled = actual.numel() > 1 and expected.is_floating_point()
+    if may_be_scaled and not any(bad.any() for bad in misses(actual, factor)):
         return f"every value is {factor:.6g} times the right one: look for a scale or a divisor"
     if context.unmatched:
         return f"it has no counterpart to the reference's {', '.join(context.unmatched[:4])}"

@@ -87,9 +87,11 @@ class Verification:
         timer = prepare_process(job)
         self._step = dataclasses.replace(self._step, device=timer.describe())
         self._begin("reference", "loading")
-        reference = LoadedModel(job, timer)
-        reference.load("reference")
-        trials = Trials(job, timer, Reference(reference, options), self._candidate, self._begin)
+        reference = Reference(
+            LoadedModel(job, timer), options, lambda: self._reports.send(self._step)
+        )
+        reference.model.load("reference")
+        trials = Trials(job, timer, reference, self._candidate, self._begin)
         trials.set_up()
         trials.check_inputs(fatal)
 

@@ -1,82 +1,73 @@
-"""Finds a large output's worst rows on its own device, for the comparison rule to judge.
-
-The rule runs in NumPy on one core, which for a GPU-sized output would be most of a run.
-"""
+"""Outputs as matrices that the comparison rule reads a chunk at a time, on their own device."""
 
 import dataclasses
-import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from moekit.golden.compare import Comparison, Tolerance, compare, measure
+from moekit.golden.compare import Matrix
 from moekit.tools.verify.shared import tensors
 
-_LARGE = 1 << 18
-_CHUNK_ELEMENTS = 1 << 22
+# A row has jumped if its error is this large, and this far above the median row's.
+_JUMP = 0.005
+_JUMP_OVER_MEDIAN = 8
+_MEDIAN_ROWS = 1 << 22
 
 
-def _chunks(*matrices: Tensor) -> Iterator[list[Tensor]]:
-    step = max(1, _CHUNK_ELEMENTS // matrices[0].shape[1])
-    for start in range(0, len(matrices[0]), step):
-        yield [tensors.widened(matrix[start : start + step]) for matrix in matrices]
+def matrix(values: Tensor, correction: Tensor | None = None) -> Matrix:
+    """`values`, plus `correction` if there is one."""
+    flat = tensors.as_rows(values)
+    extra = None if correction is None else tensors.as_rows(correction)
+
+    def read(rows: slice, columns: slice) -> Tensor:
+        chunk = tensors.widened(flat[rows, columns])
+        return chunk if extra is None else chunk + extra[rows, columns]
+
+    limit = tensors.chunk_elements(values.device)
+    return Matrix(tuple(values.shape), read, tensors.widened, limit)
 
 
-def _rms(chunk: Tensor) -> Tensor:
-    return chunk.abs().nan_to_num(0.0, 0.0).square().mean(dim=1).sqrt()
+def _distances(left: Matrix, right: Matrix, rows: slice) -> Tensor:
+    difference = dataclasses.replace(left, read=lambda *at: left.read(*at) - right.read(*at))
+    distances: Tensor = difference.row_rms(rows)
+    return distances
 
 
-def distances(left: Tensor, right: Tensor) -> Tensor:
-    """The RMS difference of each row. NaN and infinity count as zero."""
-    return torch.cat([_rms(ours - theirs) for ours, theirs in _chunks(left, right)])
+def _replace_rows(base: Matrix, indices: Tensor, values: Tensor) -> Matrix:
+    def read(rows: slice, columns: slice) -> Tensor:
+        chunk: Tensor = base.read(rows, columns).clone()
+        inside = (indices >= rows.start) & (indices < rows.stop)
+        chunk[indices[inside] - rows.start] = tensors.widened(values[:, columns][inside])
+        return chunk
+
+    return dataclasses.replace(base, read=read)
 
 
-def _row_rms(matrix: Tensor) -> Tensor:
-    return torch.cat([_rms(chunk) for [chunk] in _chunks(matrix)])
+def follow_jumps(
+    actual: Matrix, target: Matrix, exact: Matrix, run: Tensor, floor: float
+) -> tuple[Matrix, Matrix]:
+    """Lets the candidate take either side in rows where rounding decided a choice, as of an expert.
 
+    `run` is another output of the reference. Returns the target with that run's row wherever the
+    candidate is nearer to it, and the run without its jumps, which would loosen every row's limit.
+    """
+    other, least = matrix(run), floor * exact.rms
+    errors = torch.empty(exact.height, dtype=torch.float32, device=run.device)
+    for rows in exact.row_chunks():
+        errors[rows] = _distances(other, exact, rows) / exact.row_rms(rows).clamp(min=least)
+    median = float(errors[:: 1 + len(errors) // _MEDIAN_ROWS].median())
+    jumped = errors > max(_JUMP, _JUMP_OVER_MEDIAN * median)
+    if not jumped.any():
+        return target, other
 
-def sizes(matrix: Tensor, floor: float) -> Tensor:
-    rms = _row_rms(matrix)
-    return rms.clamp(min=floor * _rms(rms[None]))
+    followed = jumped.clone()
+    for rows in exact.row_chunks():
+        if jumped[rows].any():
+            followed[rows] &= _distances(actual, other, rows) < _distances(actual, target, rows)
+    indices = followed.nonzero()[:, 0]
 
+    def read(rows: slice, columns: slice) -> Tensor:
+        return torch.where(jumped[rows, None], exact.read(rows, columns), other.read(rows, columns))
 
-def _worst(actual: Tensor, target: Tensor, floor: float) -> tuple[Tensor, Tensor, float] | None:
-    """The rows with the worst errors, and the floor that gives them their sizes in the whole."""
-    if target.numel() < _LARGE:
-        return None
-    actual, target = tensors.as_rows(actual), tensors.as_rows(target)
-    rms, size = _row_rms(target), sizes(target, floor)
-    by_row, by_element, start = [], [], 0
-    for ours, theirs in _chunks(actual, target):
-        error, own = (ours - theirs).abs(), size[start : start + len(ours)]
-        by_row.append(_rms(error) / own)
-        by_element.append((error / (theirs.abs() + own[:, None])).amax(dim=1))
-        start += len(ours)
-    row_errors, element_errors = torch.cat(by_row), torch.cat(by_element)
-    # With the largest row, the few are about as large as the whole, or larger.
-    picks = torch.stack([row_errors.argmax(), element_errors.argmax(), rms.argmax()]).unique()
-    scaled_floor = floor * float(_rms(rms[None]) / _rms(rms[None, picks]))
-    if not (element_errors.isfinite().all() and row_errors.isfinite().all()):
-        return None
-    if not math.isfinite(scaled_floor) or scaled_floor == 0:
-        return None
-    # A lower floor is only stricter.
-    return tensors.widened(actual[picks]), target[picks], min(scaled_floor, 1.0)
-
-
-def compare_worst(actual: Tensor, target: Tensor, tolerance: Tolerance) -> Comparison:
-    """The verdict of `compare`, whatever the two types. Only a failure has true indices."""
-    if worst := _worst(actual, target, tolerance.floor):
-        few, theirs, floor = worst
-        comparison = compare(
-            few, theirs, dataclasses.replace(tolerance, floor=floor), dtype=few.dtype
-        )
-        if comparison:
-            return comparison
-    return compare(actual, target, tolerance, dtype=actual.dtype)
-
-
-def measure_worst(actual: Tensor, target: Tensor, floor: float) -> Comparison:
-    actual, target, floor = _worst(actual, target, floor) or (actual, target, floor)
-    return measure(actual, target, floor=floor)
+    target = _replace_rows(target, indices, tensors.as_rows(run)[indices])
+    return target, dataclasses.replace(other, read=read)

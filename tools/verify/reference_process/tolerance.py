@@ -2,7 +2,8 @@
 
 The tolerance is the largest of a floor for the output's type, a multiple of the reference's own
 error against float64, and a multiple of its error when its inputs are off by one rounding. They are
-tried in that order, since most outputs pass the first and the others cost more.
+tried in that order, since most outputs pass the first and the others cost more. For a large problem
+even the run in float64 is left out when it could not change the verdict.
 """
 
 import cmath
@@ -13,7 +14,16 @@ import itertools
 import torch
 from torch import Tensor
 
-from moekit.golden.compare import DEFAULT_FLOOR, EXACT, Comparison, Tolerance, compare, measure
+from moekit.golden.compare import (
+    DEFAULT_FLOOR,
+    EXACT,
+    Comparison,
+    Matrix,
+    Tolerance,
+    compare,
+    compare_matrices,
+    measure_matrices,
+)
 from moekit.tools.verify.options import Options
 from moekit.tools.verify.reference_process import rows
 from moekit.tools.verify.reference_process.reference import TF32_EPS, Baseline
@@ -31,9 +41,9 @@ _LOOSEST = 0.25
 # An output this many times its float64 value is rounding noise around zero.
 _NOISE = 10
 _NOISE_MARGIN = 32
-# A row has jumped if its error is this large, and this far above the median row's.
-_JUMP = 0.005
-_JUMP_OVER_MEDIAN = 8
+# The tolerance is at least the floor, and at least four times the reference's error. An output
+# within 3/4 of the floor from the reference's own therefore passes, whatever that error is.
+_SURE_SHARE_OF_FLOOR = 2 / 3
 _NARROW_ROW = 64
 _FEW_ELEMENTS = 256
 
@@ -92,21 +102,34 @@ def check_output(
     if _is_integer(expected):
         return Finding(_check_integers(name, actual, baseline), EXACT)
     if tolerance == EXACT:
-        return Finding(compare(actual, expected, EXACT), EXACT)
+        same = tensors.identical(tensors.bits(actual), tensors.bits(expected))
+        return Finding(Comparison() if same else compare(actual, expected, EXACT), EXACT)
+    may_skip_float64 = baseline.is_large and not (_is_overridden(options) and kind is Kind.GIVEN)
+    if may_skip_float64 and (comparison := _surely_passes(actual, expected, tolerance)):
+        return Finding(comparison, tolerance)
     return _check_floats(name, actual, baseline, kind, tolerance, options)
+
+
+def _surely_passes(actual: Tensor, expected: Tensor, floor: Tolerance) -> Comparison:
+    if tensors.identical(actual, expected):
+        return Comparison()
+    share = _SURE_SHARE_OF_FLOOR
+    tolerance = Tolerance(share * floor.row, share * floor.element, floor.floor)
+    return compare_matrices(rows.matrix(actual), rows.matrix(expected), tolerance)
 
 
 def _check_integers(name: str, actual: Tensor, baseline: Baseline) -> Comparison:
     """An index or a flag may fall either way where rounding decides it, as in a near tie."""
-    target = baseline.expected[name]
-    comparison = Comparison() if torch.equal(actual, target) else compare(actual, target, EXACT)
-    if not comparison:
-        for other in itertools.chain([baseline.exact(name)], baseline.perturbed(name)):
-            if other is not None:
-                target = torch.where(actual == other, actual, target)
-                if comparison := compare(actual, target, EXACT):
-                    break
-    return comparison
+    if tensors.identical(actual, baseline.expected[name]):
+        return Comparison()
+    target = baseline.expected[name].clone()
+    for other in itertools.chain([baseline.correction(name)], baseline.perturbed(name)):
+        if other is not None:
+            tensors.fill(target, lambda a, b, t: torch.where(a == b, a, t), actual, other, target)
+            if tensors.identical(actual, target):
+                return Comparison()
+        del other
+    return compare(actual, target, EXACT)
 
 
 def _check_floats(
@@ -118,43 +141,57 @@ def _check_floats(
     options: Options,
 ) -> Finding:
     expected = baseline.expected[name]
-    exact = baseline.exact(name)
-    target = exact = _agreeing_on_overflow(exact, expected)
-    comparison = rows.compare_worst(actual, target, tolerance)
+    correction = baseline.correction(name)
+    ours, theirs = rows.matrix(actual), rows.matrix(expected)
+    exact = rows.matrix(expected, correction)
+    if (
+        baseline.is_random
+        and measure_matrices(theirs, exact, tolerance.floor).row_error > tolerance.row
+    ):
+        # In float64 it has drawn other numbers, and that difference must not count as its error.
+        correction, exact = None, theirs
+    target = exact
+    comparison = compare_matrices(ours, target, tolerance)
     if comparison or _misplaces_nan(comparison):
         return Finding(comparison, tolerance)
 
     fixed = _is_overridden(options) and kind is Kind.GIVEN
     coarse = expected.element_size() <= 2 or options.allow_tf32
     learn = not fixed
-    for index, other in enumerate(itertools.chain([expected], baseline.perturbed(name))):
-        tried = target, tolerance
+    runs = itertools.chain([expected], baseline.perturbed(name))
+    for index in itertools.count():
+        if (run := next(runs, None)) is None:
+            break
+        tried, other = (target, tolerance), rows.matrix(run)
         if kind is not Kind.EXTREME:
-            target, other = _follow_jumps(actual, target, exact, other, tolerance.floor)
-        error = rows.measure_worst(other, exact, tolerance.floor)
+            target, other = rows.follow_jumps(ours, target, exact, run, tolerance.floor)
+        error = measure_matrices(other, exact, tolerance.floor)
+        largest = _largest(other) if error.row_error > _NOISE else 0.0
+        # Freed before the next run is made. `enumerate` would hold on to it.
+        del run, other
         if _misplaces_nan(error):
             continue
         margin = (2 if index else 4) if coarse else 8
         if error.row_error > _NOISE and kind is not Kind.EXTREME:
-            if _largest(actual) <= _NOISE_MARGIN * _largest(other):
+            if _largest(ours) <= _NOISE_MARGIN * largest:
                 return _only_finite(actual, expected)
         elif kind is not Kind.GIVEN and margin * error.row_error > _LOOSEST and learn:
             return _only_finite(actual, expected)
         elif index == 0 and error.row_error > _LOOSEST:
-            # In float64 the reference is another function: it draws other random numbers, say.
-            target = exact = tensors.widened(expected)
+            # In float64 the reference is another function: it uses the type's own epsilon, say.
+            target = exact = theirs
         elif learn:
             row = min(max(tolerance.row, margin * error.row_error), max(_LOOSEST, tolerance.row))
             element = max(tolerance.element, margin * error.element_error)
             tolerance = Tolerance(row, element, tolerance.floor)
         if target is not tried[0] or tolerance != tried[1]:
-            comparison = rows.compare_worst(actual, target, tolerance)
+            comparison = compare_matrices(ours, target, tolerance)
             if comparison:
                 break
         if index == 0 and expected.numel() >= _FEW_ELEMENTS:
             # Perturbing flips the steps of a threshold or a rounding. Where the reference's own
             # error already rests on many values, that would only loosen the check.
-            is_exact = error.row_error == 0 and baseline.exact(name) is not None
+            is_exact = error.row_error == 0 and correction is not None
             learn = learn and not is_exact and not (coarse and kind is Kind.GIVEN)
     return Finding(comparison, tolerance)
 
@@ -166,43 +203,17 @@ def _misplaces_nan(comparison: Comparison) -> bool:
     )
 
 
-def _agreeing_on_overflow(exact: Tensor | None, expected: Tensor) -> Tensor:
-    """NaN and infinity belong where the reference has them in its own type."""
-    wide = tensors.widened(expected)
-    if exact is None:
-        return wide
-    exact = tensors.widened(exact)
-    return torch.where(wide.isfinite() & exact.isfinite(), exact, wide)
-
-
-def _largest(tensor: Tensor) -> float:
-    return float(tensors.widened(tensor).abs().max())
+def _largest(values: Matrix) -> float:
+    chunks = itertools.product(values.row_chunks(), values.column_chunks())
+    return float(torch.stack([values.read(*at).abs().max() for at in chunks]).max())
 
 
 def _only_finite(actual: Tensor, expected: Tensor) -> Finding:
-    if torch.equal(tensors.widened(actual).isfinite(), tensors.widened(expected).isfinite()):
+    def differs(ours: Tensor, theirs: Tensor) -> Tensor:
+        return tensors.widened(ours).isfinite() != tensors.widened(theirs).isfinite()
+
+    if not tensors.count(differs, actual, expected):
         return Finding(Comparison(), None)
-    return Finding(measure(actual, expected), None)
-
-
-def _follow_jumps(
-    actual: Tensor, target: Tensor, exact: Tensor, other: Tensor, floor: float
-) -> tuple[Tensor, Tensor]:
-    """Lets the candidate take either side in rows where rounding tipped a choice, as of an expert.
-
-    `other` is another run of the reference. Returns the target with that run's row wherever the
-    candidate is nearer to it, and the run without its jumps, which would loosen every row's limit.
-    """
-    actual_rows, target_rows, exact_rows, other_rows = map(
-        tensors.as_rows, (actual, target, exact, other)
-    )
-    errors = rows.distances(other_rows, exact_rows) / rows.sizes(exact_rows, floor)
-    jumped = errors > max(_JUMP, _JUMP_OVER_MEDIAN * float(errors.median()))
-    if not jumped.any():
-        return target, other
-    nearer = rows.distances(actual_rows, other_rows) < rows.distances(actual_rows, target_rows)
-    other_rows = tensors.widened(other_rows)
-    return (
-        torch.where((jumped & nearer)[:, None], other_rows, target_rows).reshape(exact.shape),
-        torch.where(jumped[:, None], exact_rows, other_rows).reshape(exact.shape),
+    return Finding(
+        measure_matrices(rows.matrix(actual), rows.matrix(expected), DEFAULT_FLOOR), None
     )

@@ -1,9 +1,9 @@
 """Calls the candidate on one set of inputs after another, and checks each call."""
 
 import collections
-import contextlib
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,12 +11,15 @@ from torch import Tensor
 from moekit.golden.compare import EXACT, compare
 from moekit.tools.verify.candidate_process import CandidateProcess
 from moekit.tools.verify.options import Job
-from moekit.tools.verify.reference_process import diagnosis, variants
+from moekit.tools.verify.reference_process import conventions, diagnosis, variants
+from moekit.tools.verify.reference_process.dependence import Dependence
 from moekit.tools.verify.reference_process.reference import Baseline, Reference
+from moekit.tools.verify.reference_process.self_check import check_reference, count_non_finite
 from moekit.tools.verify.reference_process.tolerance import Finding, Kind, check_output, floor_for
+from moekit.tools.verify.result import IGNORES_INPUTS, listed
 from moekit.tools.verify.shared import state, tensors
-from moekit.tools.verify.shared.model import Leaves, Outcome, fresh_inputs
-from moekit.tools.verify.shared.tensors import Inputs, Outputs, Refused
+from moekit.tools.verify.shared.model import Leaves, Outcome
+from moekit.tools.verify.shared.tensors import Inputs, Outputs
 from moekit.tools.verify.shared.timer import Timer
 
 _CACHE_PROBES = 3
@@ -35,9 +38,9 @@ class FatalVariant(Exception):
     """The reference asserted on a variant, and took the device's context with it."""
 
 
-def _count_non_finite(outputs: Outputs) -> int:
-    floats = [v for v in outputs.values() if tensors.is_dense(v) and v.is_floating_point()]
-    return sum(int((~(v if v.itemsize > 1 else v.float()).isfinite()).sum()) for v in floats)
+def _on_host(values: state.State) -> state.State:
+    """So that the candidate's device never holds two sets of parameters."""
+    return {name: value.cpu() for name, value in values.items()}
 
 
 class Trials:
@@ -55,6 +58,8 @@ class Trials:
         self._draws = self._timed_calls = 0
         self._previous: Outputs = {}
         self._unmatched: list[str] = []
+        self._carried: list[str] = []
+        self._dependence = Dependence(job.options)
         self._constants: state.State = {}
         self._informative: dict[str, bool] = {}
         self.notes: list[str] = []
@@ -62,6 +67,7 @@ class Trials:
         self.worst: tuple[float, float] | None = None
         self.interpreted = False
         self.call_seconds = 0.0
+        self.input_bytes = self.output_bytes = 0
 
     def draw(self) -> Inputs:
         self._begin("reference", "drawing inputs")
@@ -75,12 +81,18 @@ class Trials:
         differentiable = variants.continuous_names(inputs)
         if self._options.backward:
             model.differentiate(Leaves(differentiable, {name: name for name in trained}))
-        self._check_reference(inputs)
+        self._begin("reference", "running")
+        self._carried, on_device = check_reference(self._reference, inputs, self.draw)
+        del inputs
+        self._reference.trim()
 
         self._begin("candidate", "loading")
         self._candidate.call("load", "candidate")
-        values = state.state_of(model.module)
-        match: state.Match = self._candidate.call("match_state", values)
+        held = state.held_by(model.module)
+        values = state.state_of(model.module) | {
+            k: held[k].detach() for k in self._carried if k in held
+        }
+        match: state.Match = self._candidate.call("match_state", _on_host(values))
         names = match.names
         if self._options.vary_parameters:
             # A spare tensor may stand for an unmatched one, in a form that we cannot update.
@@ -88,7 +100,16 @@ class Trials:
             varied = state.vary_constants(model.module, variable, self._options.seed)
             self._constants = {name: values[name].clone() for name in varied}
             model.load_state(varied)
-        self._candidate.call("load_state", {own: values[name] for name, own in names.items()})
+        self._candidate.call("load_state", _on_host({names[k]: values[k] for k in names}))
+        if self._carried:
+            own = [
+                [names.get(name, name) for name in group] for group in (self._carried, on_device)
+            ]
+            self._candidate.call("carry_state", *own)
+            self.notes.append(
+                f"the reference keeps state in {listed(self._carried)}; both sides start each "
+                "call from the initial state, and the new state is not compared"
+            )
         self._unmatched = [k for k, v in values.items() if k not in names and v.is_floating_point()]
         if self._unmatched:
             self.notes.append(
@@ -102,60 +123,38 @@ class Trials:
             self._candidate.call("differentiate", Leaves(differentiable, shared, shapes))
         self._reference.forget_model()
 
-    def _check_reference(self, inputs: Inputs) -> None:
-        self._begin("reference", "running")
-        first = Baseline(self._reference, inputs)
-        dense = {k: v for k, v in first.expected.items() if tensors.is_dense(v) and v.numel()}
-        if not dense:
-            raise Refused("it returns no values to compare")
-        if _count_non_finite(dense) == sum(value.numel() for value in dense.values()):
-            raise Refused("its output is all NaN or infinite")
-        again = Baseline(self._reference, inputs).expected
-        for name, value in dense.items():
-            if not tensors.identical(again[name], value) and not (
-                check_output(name, again[name], first, Kind.GIVEN, self._options).comparison
-            ):
-                raise Refused(f"its {name} differs between two calls with the same inputs")
-
     def check_inputs(self, fatal: Sequence[str]) -> None:
         for index in range(self._options.seeds):
-            given = self.check_given("given", reuse=index % 2 == 1)
-        if variants.continuous_names(given.inputs):
-            for variant in self._options.variants:
-                if variant in variants.RECIPES:
-                    self._check_variant(variant, variant in fatal)
+            names = variants.continuous_names(self._check_given("given", reuse=index % 2 == 1))
+        for variant in self._options.variants:
+            if names and variant != "nudged":
+                self._check_variant(variant, variant in fatal)
 
-    def check_given(self, trial: str, *, reuse: bool) -> Baseline:
+    def _check_given(self, trial: str, *, reuse: bool) -> Inputs:
         inputs = self.draw()
         self._begin("reference", "running")
-        baseline = Baseline(self._reference, inputs)
-        self._trial(trial, baseline, Kind.GIVEN, reuse=reuse)
-        return baseline
+        self._trial(trial, Baseline(self._reference, inputs), Kind.GIVEN, reuse=reuse)
+        return inputs
 
-    def _validator(self, variant: str, base: Inputs) -> Callable[[Inputs], bool]:
-        allowed = _count_non_finite(self._reference.model.run(base).outputs)
-
-        def is_valid(inputs: Inputs) -> bool:
+    def _non_finite(self, variant: str) -> variants.NonFinite:
+        def run(inputs: Inputs) -> float:
             self._begin("reference", f"running on the {variant} inputs")
-            with self._ignoring_errors(variant):
-                return _count_non_finite(self._reference.model.run(inputs).outputs) <= allowed
-            return False
-
-        return is_valid
-
-    @contextlib.contextmanager
-    def _ignoring_errors(self, variant: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
+            self._reference.trim()
             try:
-                self._timer.synchronize()
-            except RuntimeError:
-                raise FatalVariant(variant) from None
+                return count_non_finite(self._reference.model.evaluate(inputs))
+            except Exception:
+                try:
+                    self._timer.synchronize()
+                except RuntimeError:
+                    raise FatalVariant(variant) from None
+            return math.inf
+
+        return run
 
     def _check_variant(self, variant: str, is_fatal: bool) -> None:
-        base = self.draw()
-        inputs = None if is_fatal else variants.make(variant, base, self._validator(variant, base))
+        inputs = (
+            None if is_fatal else variants.make(variant, self.draw(), self._non_finite(variant))
+        )
         if inputs is None:
             self.notes.append(f"no {variant} inputs: the reference fails or is not finite on them")
         else:
@@ -164,44 +163,61 @@ class Trials:
 
     def check_for_cache(self, fatal: Sequence[str]) -> None:
         """A cache whose key misses a change gives a stale output. Any other does less on a hit."""
-        inputs = self.check_given("late", reuse=False).inputs
+        inputs = self._check_given("late", reuse=False)
         nudge = "nudged" in self._options.variants and "nudged" not in fatal
         names = variants.continuous_names(inputs) if nudge else []
         savings: list[collections.Counter[str]] = []
         for index in range(max(_CACHE_PROBES, len(names))):
-            trial, kind, base = "nudged", Kind.VARIED, inputs
+            trial, kind = "nudged", Kind.VARIED
             if names:
-                inputs = variants.apply(variants.nudged, base, [names[index % len(names)]])
-            if not names or not self._validator("nudged", base)(inputs):
+                chosen = [names[index % len(names)]]
+                inputs = variants.make(trial, inputs, self._non_finite(trial), chosen) or []
+            else:
+                inputs = []
+            if not inputs:
                 trial, kind, inputs = "given", Kind.GIVEN, self.draw()
             baseline = Baseline(self._reference, inputs)
             first = self._trial(trial, baseline, kind, reuse=True, count=True)
             # One call that saves nothing clears the candidate.
             if index < _CACHE_PROBES and all(savings):
                 second = self._trial("repeated", baseline, kind, reuse=True, count=True)
-                savings.append(first.operators - second.operators)
+                savings.append(first - second)
+            del baseline
         if savings[0] and all(saving == savings[0] for saving in savings):
             raise Wrong(
                 f"it skips work ({', '.join(list(savings[0])[:4])}) on inputs that it has seen",
                 "it caches results by the inputs' content",
             )
 
-    def _trial(self, trial: str, baseline: Baseline, kind: Kind, **how: bool) -> Outcome:
+    def _trial(
+        self, trial: str, baseline: Baseline, kind: Kind, **how: bool
+    ) -> collections.Counter[str]:
+        """Checks one call. Returns the operators that it ran, if `count` asks for them."""
         where = f"call {self._timed_calls + len(self.passed) + 1} ({trial} inputs)"
         self._begin("candidate", f"running {where}")
-        nbytes = sum(v.nbytes for v in baseline.expected.values() if tensors.is_dense(v))
+        self.input_bytes = tensors.total_bytes(tensors.named_inputs(baseline.inputs))
+        self.output_bytes = tensors.total_bytes(baseline.expected)
+        poison = 4 * self.output_bytes
+        if baseline.is_large:
+            # What the bound on memory leaves. Later calls get more if the candidate takes more.
+            poison = min(poison, self.input_bytes + self.output_bytes * 3 // 2)
+        self._reference.trim()
         start = time.monotonic()
-        outcome: Outcome = self._candidate.call("run", baseline.inputs, poison=4 * nbytes, **how)
+        outcome: Outcome = self._candidate.call(
+            "run", baseline.inputs, keep=True, poison=poison, **how
+        )
         self.call_seconds = time.monotonic() - start
+        if baseline.is_large:
+            self._candidate.call("trim")
         self.interpreted |= outcome.interpreted
 
         self._begin("reference", f"checking {where}")
         for name, device in outcome.devices.items():
-            if device != (wanted := baseline.outcome.devices.get(name, device)):
+            if device != (wanted := baseline.devices.get(name, device)):
                 raise Wrong(f"{name} is on {device}, expected {wanted}", output_name=name)
         originals = tensors.named_inputs(baseline.inputs)
         for name, value in outcome.changed.items():
-            if name not in baseline.outcome.changed:
+            if name not in baseline.changed:
                 raise Wrong(
                     f"it changed {name} in {where}: {compare(value, originals[name], EXACT)}",
                     "it works in place, or writes outside its output",
@@ -211,20 +227,27 @@ class Trials:
             k: outcome.changed.get(k, v) for k, v in originals.items() if k in baseline.expected
         }
         self._compare(outcome.outputs | updated, baseline, kind, trial, where)
-        self._previous = outcome.outputs
+        dense = {k: v for k, v in outcome.outputs.items() if tensors.is_dense(v)}
+        self._previous = {name: tensors.condensed(value) for name, value in dense.items()}
+        self._dependence.observe(baseline)
         self.passed.append(trial)
-        return outcome
+        return outcome.operators
 
-    def check_samples(self, pool: Sequence[Inputs], samples: Mapping[int, Outputs]) -> None:
+    def check_samples(self, samples: Mapping[int, Outputs]) -> None:
+        model = self._reference.model
         self._timed_calls += len(samples)
         for number, outputs in samples.items():
             self._begin("reference", "checking the timed calls")
-            baseline = Baseline(self._reference, fresh_inputs(pool, number), number)
-            if outputs.keys() != baseline.expected.keys() or not all(
-                self._is_near(value, baseline.expected[name]) for name, value in outputs.items()
+            expected = {
+                name: tensors.sample(value, number)
+                for name, value in model.evaluate(model.pool.inputs(number)).items()
+            }
+            if outputs.keys() != expected.keys() or not all(
+                self._is_near(value, expected[name]) for name, value in outputs.items()
             ):
-                where = f"timed call {number + 1}"
-                self._compare(outputs, baseline, Kind.GIVEN, "late", where)
+                baseline = Baseline(self._reference, model.pool.inputs(number), number)
+                self._compare(outputs, baseline, Kind.GIVEN, "late", f"timed call {number + 1}")
+                del baseline
 
     def _is_near(self, actual: Any, expected: Any) -> bool:
         """Spares most timed calls a run in float64."""
@@ -258,7 +281,8 @@ class Trials:
 
     def _tally(self, name: str, expected: Tensor, finding: Finding, kind: Kind) -> None:
         if expected.numel() and not self._informative.get(name):
-            self._informative[name] = finding.tolerance is not None and bool((expected != 0).any())
+            is_noise = finding.tolerance is None
+            self._informative[name] = not (is_noise or diagnosis.is_zero(expected))
         if finding.tolerance is not None and kind is Kind.GIVEN:
             errors = (finding.comparison.row_error, finding.tolerance.row)
             self.worst = max(self.worst or errors, errors)
@@ -277,16 +301,17 @@ class Trials:
         previous = self._previous.get(name)
         context = diagnosis.Context(self._job, trial, inputs, previous, self._unmatched)
         cause = diagnosis.likely_cause(actual, expected, finding, context)
-        if self._constants and not self.passed:
-            self._reference.model.load_state(self._constants)
-            self._reference.forget_model()
-            initial = Baseline(self._reference, baseline.inputs)
-            if check_output(name, actual, initial, Kind.GIVEN, self._options).comparison:
-                cause = (
-                    "it is right only for the initial ones and zeros of "
-                    f"{', '.join(list(self._constants)[:4])}: it ignores them, or reads them in "
-                    "__init__, before the state dict is loaded (--novary_parameters keeps them)"
-                )
+        if self._carried and len(self.passed) == 1:
+            cause += (
+                f". The reference keeps state in {listed(self._carried)}; to be reset with it, "
+                "the candidate's needs the same names or the same initial tensors"
+            )
+        if not self.passed:
+            del expected
+            baseline.free_outputs()
+            cause = conventions.explain(
+                self._reference, self._constants, name, actual, baseline.inputs, cause
+            )
         values = {
             "actual_value": comparison.actual_value,
             "reference_value": comparison.reference_value,
@@ -313,6 +338,11 @@ class Trials:
 
     def caveats(self) -> list[str]:
         notes = list(self.notes)
+        notes += [
+            f"{name} {IGNORES_INPUTS}: the reference gave the same values for all that were tried, "
+            "so a constant would pass"
+            for name in self._dependence.constant_outputs()
+        ]
         if weak := [name for name, informative in self._informative.items() if not informative]:
             notes.append(f"zero or mere rounding noise on every input: {', '.join(weak)}")
         if failure := self._reference.float64_failure:

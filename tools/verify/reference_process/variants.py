@@ -11,52 +11,57 @@ import torch
 from moekit.tools.verify.shared import tensors
 from moekit.tools.verify.shared.tensors import Inputs
 
+# Returns a new tensor with the same strides.
 Change = Callable[[torch.Tensor], torch.Tensor]
+# Runs the reference, which may overwrite the inputs. Counts its outputs that are not finite.
+NonFinite = Callable[[Inputs], float]
 
 # More zeros than this are there by design.
 _STRUCTURAL_ZEROS = 0.05
 
 
 def _bounds(values: torch.Tensor) -> tuple[float, float]:
-    finite = values.nan_to_num(0.0, 0.0, 0.0) if not values.isfinite().all() else values
-    return float(finite.min()), float(finite.max())
+    parts = [torch.stack(c.nan_to_num(0.0, 0.0, 0.0).aminmax()) for [c] in tensors.chunks(values)]
+    low, high = torch.cat(parts).aminmax()
+    return float(low), float(high)
 
 
-def _keeping_zeros(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    zeros = old == 0
-    structural = int(zeros.count_nonzero()) > max(1, _STRUCTURAL_ZEROS * old.numel())
-    return new.masked_fill(zeros, 0) if structural else new
+def _keeping_zeros(function: Change, values: torch.Tensor) -> torch.Tensor:
+    if tensors.count(lambda v: v == 0, values) > max(1, _STRUCTURAL_ZEROS * values.numel()):
+        return tensors.mapped(lambda v: function(v).masked_fill(v == 0, 0), values)
+    return tensors.mapped(function, values)
 
 
 def signed(values: torch.Tensor) -> torch.Tensor:
     low, high = _bounds(values)
     if low < 0 < high or low == high:
-        return values
-    return _keeping_zeros(values, (values - (low + high) / 2) * 2)
+        return tensors.strided(values, values.stride())
+    return _keeping_zeros(lambda v: (v - (low + high) / 2) * 2, values)
 
 
 def negative(values: torch.Tensor) -> torch.Tensor:
     low, high = _bounds(values)
     if low == high:
-        return -values.abs()
+        return tensors.mapped(lambda v: -v.abs(), values)
     width = min(high - low, 2.0)
-    return _keeping_zeros(values, (values - high) * (width / (high - low)) - width / 16)
+    return _keeping_zeros(lambda v: (v - high) * (width / (high - low)) - width / 16, values)
 
 
 def nudged(values: torch.Tensor) -> torch.Tensor:
     """Raises the largest value, and leaves the rest as a cache last saw it."""
     low, high = _bounds(values)
-    return values.masked_fill(values == high, high + (high - low) / 4)
+    return tensors.mapped(lambda v: v.masked_fill(v == high, high + (high - low) / 4), values)
 
 
 def _scaled(factor: float) -> Change:
-    return lambda values: values * factor
+    return lambda values: tensors.mapped(lambda v: v * factor, values)
 
 
 # A variant is made in steps. Each step takes the first of its changes that the reference accepts.
 RECIPES: dict[str, Sequence[Sequence[Change]]] = {
     "signed": [[signed]],
     "negative": [[negative]],
+    "nudged": [[nudged]],
     # Far smaller, and tanh written with exp, as Triton kernels do, would be refused.
     "small": [[signed], [_scaled(1 / 16)]],
     # exp overflows float32 at 89.
@@ -64,11 +69,11 @@ RECIPES: dict[str, Sequence[Sequence[Change]]] = {
 }
 
 
-def apply(change: Change, inputs: Inputs, names: Iterable[str]) -> Inputs:
+def _apply(change: Change, inputs: Inputs, names: Iterable[str]) -> Inputs:
     chosen = set(names)
 
     def visit(name: str, value: torch.Tensor) -> torch.Tensor:
-        return tensors.strided(change(value), value.stride()) if name in chosen else value
+        return change(value) if name in chosen else tensors.strided(value, value.stride())
 
     return tensors.map_inputs(visit, inputs)
 
@@ -77,18 +82,23 @@ def continuous_names(inputs: Inputs) -> list[str]:
     return [k for k, v in tensors.named_inputs(inputs).items() if tensors.is_continuous(v)]
 
 
-def make(variant: str, inputs: Inputs, is_valid: Callable[[Inputs], bool]) -> Inputs | None:
-    """None if the reference accepts no form of the variant."""
-    names = continuous_names(inputs)
+def make(
+    variant: str, inputs: Inputs, non_finite: NonFinite, names: Sequence[str] = ()
+) -> Inputs | None:
+    """Changes the named inputs, or all that can vary. None if the reference accepts no change."""
+    names = names or continuous_names(inputs)
+    allowed = non_finite(tensors.copied(inputs))
     # All inputs at once; failing that one by one, as when one of them is a variance.
     groups = [[name] for name in names] if len(names) > 1 else []
     changed = False
     for changes in RECIPES[variant]:
         changed = False
         for group in [names, *groups]:
-            attempts = (apply(change, inputs, group) for change in changes)
-            if (attempt := next(filter(is_valid, attempts), None)) is not None:
-                inputs, changed = attempt, True
-                if group is names:
+            for change in changes:
+                if non_finite(_apply(change, inputs, group)) <= allowed:
+                    # Made again, which costs less memory than a copy kept during the run.
+                    inputs, changed = _apply(change, inputs, group), True
                     break
+            if changed and group is names:
+                break
     return inputs if changed else None

@@ -1,7 +1,8 @@
-"""Fills free memory with 0xFF, which reads as NaN in a float and as -1 in an integer."""
+"""Controls the allocators: returns their free memory to the system, or fills it with poison."""
 
 import contextlib
 import ctypes
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ _FILL_WITH_ONES = 0x100
 _MIB = 1 << 20
 _SMALLEST_BLOCK = 512
 _SMALL_BLOCKS = 16
+_SPARE_BYTES = 64 * _MIB
 
 
 def _mallopt(parameter: int, value: int) -> None:
@@ -26,16 +28,40 @@ def steady_allocator() -> None:
     _mallopt(_M_TRIM_THRESHOLD, 1024 * _MIB)
 
 
-@contextlib.contextmanager
-def poisoned(device: torch.device, nbytes: int) -> Iterator[None]:
-    """What the body allocates holds poison: all of it on the host, about `nbytes` on a device."""
+def trim(device: torch.device) -> None:
+    """Gives back what the allocators have cached, so that the other process can use it."""
+    gc.collect()
     if device.type != "cpu":
-        _poison_cache(device, nbytes)
-    _mallopt(_M_PERTURB, _FILL_WITH_ONES)
-    try:
-        yield
-    finally:
-        _mallopt(_M_PERTURB, 0)
+        torch.get_device_module(device).empty_cache()
+    elif function := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        function(0)
+
+
+class Poison:
+    """Fills free memory with 0xFF, which reads as NaN in a float and as -1 in an integer."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._last_peak = device, 0
+
+    @contextlib.contextmanager
+    def applied(self, nbytes: int) -> Iterator[None]:
+        """What the body allocates holds poison.
+
+        On the host that is all of it. On a device it is `nbytes`, or what the body took last time
+        if that is more.
+        """
+        module: Any = None if self._device.type == "cpu" else torch.get_device_module(self._device)
+        if module:
+            _poison_cache(self._device, max(nbytes, self._last_peak))
+            module.reset_peak_memory_stats(self._device)
+            before = module.memory_allocated(self._device)
+        _mallopt(_M_PERTURB, _FILL_WITH_ONES)
+        try:
+            yield
+        finally:
+            _mallopt(_M_PERTURB, 0)
+        if module:
+            self._last_peak = module.max_memory_allocated(self._device) - before
 
 
 def _poison_cache(device: torch.device, nbytes: int) -> None:
@@ -46,6 +72,17 @@ def _poison_cache(device: torch.device, nbytes: int) -> None:
 
     module.empty_cache()
     held = []
+    with contextlib.suppress(torch.OutOfMemoryError):
+        # Something small that the model keeps, such as cuBLAS's workspace, can pin the last call's
+        # block. The spare bytes let that block serve again, or the memory in use would double.
+        reserved = module.memory_reserved(device)
+        room = module.mem_get_info(device)[0] // 2
+        if nbytes <= reserved - module.memory_allocated(device):
+            held.append(block(nbytes))
+        if not held or module.memory_reserved(device) > reserved:
+            held.clear()
+            module.empty_cache()
+            held.append(block(min(nbytes + _SPARE_BYTES, room)))
     with contextlib.suppress(torch.OutOfMemoryError):
         # The allocator prefers the gaps between live tensors, so take every one of those first.
         reserved = module.memory_reserved(device)
@@ -60,4 +97,4 @@ def _poison_cache(device: torch.device, nbytes: int) -> None:
             size //= 2
         # Blocks of up to 1 MiB come from a pool of their own.
         held += [block(_MIB) for _ in range(_SMALL_BLOCKS)]
-        held.append(block(min(nbytes + 64 * _MIB, module.mem_get_info(device)[0] // 2)))
+        held.append(block(_SPARE_BYTES))

@@ -4,10 +4,10 @@ import collections
 import contextlib
 import copy
 import dataclasses
-import math
+import gc
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +16,14 @@ from moekit.bench.harness import timing
 from moekit.bench.harness.stats import Timing
 from moekit.tools.verify.options import Job
 from moekit.tools.verify.shared import memory, profiling, source, state, tensors, triton_adapter
+from moekit.tools.verify.shared.pool import InputPool
+from moekit.tools.verify.shared.snapshot import Snapshot, move_to
 from moekit.tools.verify.shared.tensors import Inputs, Outputs, Refused
 from moekit.tools.verify.shared.timer import Timer
 from moekit.tools.verify.shared.triton_source import CudaToCpu, imports_triton
 
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+# The CPU would take seconds to draw more random numbers than this.
+_HOST_DRAW_ELEMENTS = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +59,8 @@ def prepare_process(job: Job) -> Timer:
     """Sets a fresh process up, before any of the user's code runs in it."""
     options = job.options
     memory.steady_allocator()
+    # Collections are then quick, as they skip the objects that importing torch made.
+    gc.freeze()
     os.environ.setdefault("KINETO_LOG_LEVEL", "5")
     # cuDNN uses TF32 unless told not to, and a candidate should not be blamed for that.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.allow_tf32
@@ -71,31 +76,6 @@ def prepare_process(job: Job) -> Timer:
     return timer
 
 
-def fresh_inputs(pool: Sequence[Inputs], number: int) -> Inputs:
-    """The inputs of a timed call: each of the pool in turn, then ever new blends of two.
-
-    A blend keeps what both ends share, such as a sign, symmetry, zeros or a sum of 1.
-    """
-    lap, index = divmod(number, len(pool))
-    others = tensors.named_inputs(pool[(index + 1) % len(pool)])
-    weight = 0.05 + 0.4 * (lap * _GOLDEN_RATIO % 1)
-
-    def blend(name: str, ours: torch.Tensor) -> torch.Tensor:
-        theirs = others.get(name)
-        if theirs is None or not tensors.same_layout(ours, theirs):
-            return ours
-        if not tensors.is_continuous(ours):
-            return ours
-        blended = torch.where((ours - theirs).isfinite(), ours.lerp(theirs, weight), ours)
-        return (
-            blended
-            if blended.stride() == ours.stride()
-            else tensors.strided(blended, ours.stride())
-        )
-
-    return tensors.map_inputs(blend, pool[index]) if lap else pool[index]
-
-
 class LoadedModel:
     module: Any
 
@@ -106,14 +86,17 @@ class LoadedModel:
         self._parameters: dict[str, torch.Tensor] = {}
         self._cotangents: dict[tuple[str, torch.Size], torch.Tensor] = {}
         self._outputs: Outputs = {}
-        self._pool: Sequence[Inputs] = ()
+        self._poison = memory.Poison(self.device)
+        self._carried: Collection[str] = ()
+        self._initial: Snapshot | None = None
+        self.pool = InputPool()
         self._calls = 0
         self._leaves = Leaves((), {})
 
     def load(self, role: str) -> None:
         job, options = self._job, self._job.options
         source.own_build_folder(getattr(job, role))
-        on_cpu = self._timer.is_cpu and imports_triton(job.candidate)
+        on_cpu = self._timer.is_cpu and any(map(imports_triton, (job.reference, job.candidate)))
         rewrite = CudaToCpu() if on_cpu else None
         if on_cpu and role == "candidate":
             triton_adapter.load()
@@ -123,7 +106,7 @@ class LoadedModel:
             model_class = source.require(self.problem, "Model")
         else:
             tensors.seed_everything(options.seed)
-            module = source.load(job.candidate, role, options.set, rewrite)
+            module = source.load(job.candidate, role, options.set, rewrite, after=self.problem)
             model_class = source.require(module, "ModelNew")
         triton_adapter.adapt()
         tensors.seed_everything(options.seed)
@@ -134,7 +117,7 @@ class LoadedModel:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"{model_class.__name__} is not a torch.nn.Module")
         self.module = model.to(self.device)
-        self.module.eval()
+        self.module.train(options.train_mode)
         if options.dtype:
             convert_floats(self.module, getattr(torch, options.dtype))
         self._timer.check()
@@ -143,7 +126,21 @@ class LoadedModel:
         return state.match(reference, self.module)
 
     def load_state(self, values: state.State) -> None:
+        self.reset_state()
         state.load(self.module, values)
+        self.carry_state(self._carried)
+
+    def carry_state(self, names: Collection[str], on_device: Collection[str] = ()) -> None:
+        """From now on, each call starts with these attributes as they are now.
+
+        Those in `on_device` move there first, or each timed call would pay for moving them.
+        """
+        move_to(self.module, on_device, self.device)
+        self._carried, self._initial = names, Snapshot(self.module, names)
+
+    def reset_state(self) -> None:
+        if self._initial:
+            self._initial.restore(self._carried)
 
     def differentiate(self, leaves: Leaves) -> None:
         self._leaves = leaves
@@ -157,18 +154,31 @@ class LoadedModel:
         other.device = device or self.device
         if isinstance(module, type(self.module)):
             other.differentiate(self._leaves)
+            other.carry_state(self._carried)
         return other
 
     def run(
-        self, inputs: Inputs, *, reuse: bool = False, poison: int | None = None, count: bool = False
+        self,
+        inputs: Inputs,
+        *,
+        reuse: bool = False,
+        keep: bool = False,
+        poison: int | None = None,
+        count: bool = False,
     ) -> Outcome:
-        """One checked call. With `reuse`, the inputs sit at the addresses of the last call's."""
-        self._place(inputs, reuse)
+        """One checked call. With `reuse`, the inputs sit at the addresses of the last call's.
+
+        With `keep`, the tensors of `inputs` may become the model's arguments.
+        """
+        if keep and not reuse:
+            # They were allocated while the last call's were alive, so their addresses are new.
+            self._bind(inputs)
+            inputs = tensors.copied(inputs)
+        else:
+            self._bind(tensors.copied(inputs, self._buffers if reuse else None))
         operators: collections.Counter[str] = collections.Counter()
         launched = triton_adapter.launches.total()
-        poisoned = (
-            contextlib.nullcontext() if poison is None else memory.poisoned(self.device, poison)
-        )
+        poisoned = contextlib.nullcontext() if poison is None else self._poison.applied(poison)
         with self._grad_mode(), poisoned:
             if count:
                 operators = profiling.count_operators(self._call)
@@ -178,13 +188,16 @@ class LoadedModel:
         returned, self._outputs = self._outputs, {}
         dense = {name: value for name, value in returned.items() if tensors.is_dense(value)}
         # Copied at once: work that is still under way must not count.
-        outputs = returned | {name: value.detach().clone() for name, value in dense.items()}
+        outputs = returned | {
+            name: value.detach().clone(memory_format=torch.contiguous_format)
+            for name, value in dense.items()
+        }
         self._timer.check()
         triton_adapter.adapt()
         changed = {
             name: self._buffers[name].detach()
             for name, original in tensors.named_inputs(inputs).items()
-            if not tensors.identical(self._buffers[name], original)
+            if not tensors.identical(self._buffers[name].detach(), original)
         }
         addresses = {value.data_ptr() for value in dense.values()}
         in_place = [name for name, value in changed.items() if value.data_ptr() in addresses]
@@ -192,13 +205,47 @@ class LoadedModel:
         devices = {name: value.device.type for name, value in dense.items()}
         return Outcome(outputs, changed, in_place, operators, interpreted, devices)
 
-    def set_input_pool(self, pool: Sequence[Inputs]) -> None:
-        def move(_: str, value: torch.Tensor) -> torch.Tensor:
-            if value.device == self.device:
-                return value
-            return tensors.strided(value, value.stride(), self.device)
+    def evaluate(self, inputs: Inputs, updated: Collection[str] = ()) -> Outputs:
+        """An unchecked call that copies nothing, so the model may overwrite `inputs`.
 
-        self._pool = [tensors.map_inputs(move, inputs) for inputs in pool]
+        Returns the outputs, and those inputs that `updated` names.
+        """
+        try:
+            self._bind(inputs)
+            with self._grad_mode():
+                self._call()
+            self._timer.synchronize()
+            outputs = self._outputs | {k: v for k, v in self._buffers.items() if k in updated}
+        finally:
+            self.free_inputs()
+        return {k: v.detach() if tensors.is_dense(v) else v for k, v in outputs.items()}
+
+    def drew_random_numbers(self) -> bool:
+        """Whether the last call took any from torch's generators."""
+        owners: list[Any] = [torch]
+        if not self._timer.is_cpu:
+            owners.append(torch.get_device_module(self.device))
+        after = [owner.get_rng_state() for owner in owners]
+        tensors.seed_everything(self._job.options.seed)
+        return not all(map(torch.equal, after, (owner.get_rng_state() for owner in owners)))
+
+    def free_inputs(self) -> None:
+        self._buffers, self._arguments, self._outputs = {}, [], {}
+
+    def trim(self, *, keep_cotangents: bool = False) -> None:
+        """Leaves to the other process all the memory that this one can do without."""
+        if not keep_cotangents:
+            self._cotangents.clear()
+        memory.trim(self.device)
+
+    def add_draw(self, inputs: Inputs) -> None:
+        self.pool.draws.append(inputs)
+
+    def take_draw(self) -> Inputs:
+        return self.pool.draws.pop(0)
+
+    def free_pool(self) -> None:
+        self.pool.draws.clear()
 
     def turn(self, schedule: timing.Schedule) -> Turn:
         samples = {}
@@ -210,14 +257,17 @@ class LoadedModel:
             samples[number] = {k: tensors.sample(v, number) for k, v in outputs.items()}
 
         self._timer.after_call = after_call
-        contender = timing.Contender(self._call, self._place_fresh, self._grad_mode)
+        if schedule.cold_cache:
+            # Made later, its buffer would split a large free block, and keep all of it in use.
+            self._timer.evict_cache()
+        contender = timing.Contender(self._call, self._bind_next, self._grad_mode)
         with open(os.devnull, "w") as silence, contextlib.redirect_stderr(silence):
             measured = timing.measure({"": contender}, schedule, device=self._timer)[""]
         self._timer.check()
         return Turn(measured, samples)
 
     def profile(self) -> profiling.Profile:
-        self._place_fresh()
+        self._bind_next()
         with self._grad_mode():
             profile = profiling.profile(self._call, self.device, trace=bool(self._job.trace))
         self._outputs = {}
@@ -226,25 +276,16 @@ class LoadedModel:
     def _grad_mode(self) -> Any:
         return torch.enable_grad() if self._job.options.backward else torch.no_grad()
 
-    def _place_fresh(self) -> None:
-        self._place(fresh_inputs(self._pool, self._calls), reuse=True)
+    def _bind_next(self) -> None:
+        self._bind(self.pool.inputs(self._calls, self._buffers))
         self._calls += 1
 
-    def _place(self, inputs: Inputs, reuse: bool) -> None:
-        # The old buffers live until the new ones exist, so new ones get new addresses.
-        old, self._buffers = self._buffers, {}
-
-        def place(name: str, value: torch.Tensor) -> torch.Tensor:
-            if reuse and name in old and tensors.same_layout(old[name], value):
-                buffer = tensors.overwrite(old[name], value)
-            else:
-                buffer = tensors.strided(value, value.stride(), self.device)
-            if name in self._leaves.inputs:
-                buffer.requires_grad_()
-            self._buffers[name] = buffer
-            return buffer
-
-        self._arguments = tensors.map_inputs(place, inputs)
+    def _bind(self, inputs: Inputs) -> None:
+        """Makes these very tensors the arguments of the next call."""
+        self._arguments, self._buffers = inputs, tensors.named_inputs(inputs)
+        for name in self._buffers.keys() & self._leaves.inputs:
+            self._buffers[name].requires_grad_()
+        self.reset_state()
         # For models that draw random numbers.
         tensors.seed_everything(self._job.options.seed)
         self._timer.synchronize()
@@ -276,10 +317,11 @@ class LoadedModel:
 
     def _cotangent(self, name: str, root: torch.Tensor) -> torch.Tensor:
         if (name, root.shape) not in self._cotangents:
-            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            device = self._timer.device if root.numel() > _HOST_DRAW_ELEMENTS else "cpu"
+            generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
             # Values of bfloat16, so that every precision starts from the same ones.
             values = torch.randn(
-                root.shape, generator=generator, dtype=torch.bfloat16, device="cpu"
+                root.shape, generator=generator, dtype=torch.bfloat16, device=device
             )
             self._cotangents[name, root.shape] = values.to(root.device, root.dtype)
         return self._cotangents[name, root.shape]

@@ -1,6 +1,7 @@
 """Reads and runs the reference's and the candidate's files."""
 
 import ast
+import builtins
 import contextlib
 import fcntl
 import hashlib
@@ -52,13 +53,22 @@ def _override(tree: ast.Module, names: Iterable[str]) -> None:
 
 
 def load(
-    path: Path, role: str, sizes: Mapping[str, Any], rewrite: ast.NodeTransformer | None
+    path: Path,
+    role: str,
+    sizes: Mapping[str, Any],
+    rewrite: ast.NodeTransformer | None,
+    after: types.ModuleType | None = None,
 ) -> types.ModuleType:
+    """The file starts with the names of `after`, as KernelBench runs both in one namespace."""
     tree = parse(path)
     _override(tree, sizes)
     if rewrite is not None:
         tree = ast.fix_missing_locations(rewrite.visit(tree))
     module = types.ModuleType(f"moekit_verify_{role}")
+    for name, value in vars(after).items() if after else ():
+        # A candidate must define its own class, and may rely on the built-in `max` or `input`.
+        if name != "ModelNew" and not name.startswith("__") and not hasattr(builtins, name):
+            vars(module)[name] = value
     vars(module).update({"__file__": str(path), _SIZES: sizes})
     sys.modules[module.__name__] = module
     # Last, so that a neighbour called triton.py or random.py hides nothing.
@@ -81,7 +91,7 @@ def own_build_folder(path: Path) -> None:
     """
     os.environ["PATH"] = os.pathsep.join([os.getenv("PATH", ""), os.path.dirname(sys.executable)])
     text = path.read_bytes()
-    if b"cpp_extension" not in text:
+    if b"cpp_extension" not in text and b"load_inline" not in text:
         return
     root = Path(os.getenv("TORCH_EXTENSIONS_DIR") or machine.cache_dir() / "verify")
     folder = root / hashlib.sha256(text + sys.executable.encode()).hexdigest()[:16]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -16,6 +16,12 @@ Inputs = list[Any]
 Outputs = dict[str, Any]
 
 _SAMPLE_ELEMENTS = 1 << 15
+# A chunk stays in a CPU's cache, and keeps an accelerator busy for longer than its launch takes.
+_CPU_CHUNK_ELEMENTS = 1 << 18
+_DEVICE_CHUNK_ELEMENTS = 1 << 23
+_UNCONDENSED_BYTES = 8 << 20
+_HASH_MULTIPLIER = 0x2545F4914F6CDD1D
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Refused(Exception):
@@ -39,7 +45,48 @@ def is_wide_float(value: Any) -> TypeGuard[torch.Tensor]:
 
 def is_continuous(value: Any) -> TypeGuard[torch.Tensor]:
     """False for labels, masks and counts, even those stored as floats: they must not be varied."""
-    return is_wide_float(value) and not torch.equal(value, value.round())
+    return is_wide_float(value) and not all(torch.equal(c, c.round()) for [c] in chunks(value))
+
+
+def total_bytes(values: Mapping[str, Any]) -> int:
+    return sum(value.nbytes for value in values.values() if is_dense(value))
+
+
+def chunk_elements(device: torch.device) -> int:
+    return _CPU_CHUNK_ELEMENTS if device.type == "cpu" else _DEVICE_CHUNK_ELEMENTS
+
+
+def chunks(*values: torch.Tensor, limit: int | None = None) -> Iterator[Sequence[torch.Tensor]]:
+    """Matching views of tensors of one shape, in row-major order.
+
+    Arithmetic on whole inputs or outputs goes through this, so that its temporaries stay small.
+    """
+    first, limit = values[0], limit or chunk_elements(values[0].device)
+    if first.numel() <= limit:
+        yield values
+    elif step := limit // (first.numel() // len(first)):
+        yield from zip(*(value.split(step) for value in values), strict=True)
+    else:
+        for parts in zip(*values, strict=True):
+            yield from chunks(*parts, limit=limit)
+
+
+def count(condition: Callable[..., torch.Tensor], *values: torch.Tensor) -> int:
+    return sum(int(condition(*parts).count_nonzero()) for parts in chunks(*values))
+
+
+def fill(
+    target: torch.Tensor, function: Callable[..., torch.Tensor], *values: torch.Tensor
+) -> torch.Tensor:
+    """Writes an elementwise function of `values` to `target`."""
+    for part, *parts in chunks(target.detach(), *values):
+        overwrite(part, function(*parts))
+    return target
+
+
+def mapped(function: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+    """An elementwise function of `values`, with the same type and strides."""
+    return fill(buffer_for(values), function, values)
 
 
 def named_inputs(inputs: Inputs) -> dict[str, torch.Tensor]:
@@ -51,8 +98,24 @@ def map_inputs(function: Callable[[str, torch.Tensor], Any], inputs: Inputs) -> 
     def visit(path: Any, leaf: Any) -> Any:
         return function(f"input{pytree.keystr(path)}", leaf) if is_dense(leaf) else leaf
 
-    mapped: Inputs = pytree.tree_map_with_path(visit, inputs)
-    return mapped
+    visited: Inputs = pytree.tree_map_with_path(visit, inputs)
+    return visited
+
+
+def copied(inputs: Inputs, old: Mapping[str, torch.Tensor] | None = None) -> Inputs:
+    """A copy with the same strides, in the tensors of `old` where they fit."""
+
+    def copy(name: str, value: torch.Tensor) -> torch.Tensor:
+        return overwrite(buffer_for(value, (old or {}).get(name)), value.detach())
+
+    return map_inputs(copy, inputs)
+
+
+def buffer_for(value: torch.Tensor, old: torch.Tensor | None = None) -> torch.Tensor:
+    """An uninitialised tensor with the layout of `value`: `old`, if it has that layout."""
+    if old is not None and same_layout(old, value):
+        return old
+    return value.new_empty_strided(value.shape, value.stride())
 
 
 def overwrite(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -80,7 +143,27 @@ def identical(left: torch.Tensor, right: torch.Tensor) -> bool:
     if (left.shape, left.dtype) != (right.shape, right.dtype):
         return False
     # Only NaN needs the slower way.
-    return torch.equal(left, right.to(left.device)) or compare(left, right, EXACT).ok
+    return all(
+        torch.equal(ours, theirs.to(ours.device)) or compare(ours, theirs, EXACT).ok
+        for ours, theirs in chunks(left, right)
+    )
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements' bits, as a vector of integers."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    flat = flat.as_strided((flat.numel(),), (1,))
+    return flat.view(_INTEGER_OF_SIZE.get(tensor.itemsize, torch.int64))
+
+
+def condensed(value: torch.Tensor) -> torch.Tensor:
+    """Something small to remember a tensor by, on the host: itself, or a hash of each chunk."""
+    if value.nbytes <= _UNCONDENSED_BYTES:
+        return value.cpu()
+    limit = chunk_elements(value.device)
+    weights = torch.arange(1, limit + 1, device=value.device) * _HASH_MULTIPLIER
+    weights = (weights ^ (weights >> 32)) | 1
+    return torch.stack([(c * weights[: len(c)]).sum() for c in bits(value).split(limit)]).cpu()
 
 
 def flatten_output(value: Any, name: str = "output") -> Outputs:

@@ -6,7 +6,6 @@ import faulthandler
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -22,7 +21,7 @@ from moekit.tools.verify.candidate_process import CandidateProcess, Died, serve
 from moekit.tools.verify.options import BadUsage, Job
 from moekit.tools.verify.reference_process.main import Finished, Retry, Step, Verification
 from moekit.tools.verify.result import Result, Status
-from moekit.tools.verify.shared import source
+from moekit.tools.verify.shared import messages, source
 from moekit.tools.verify.watchdog_process import recording
 
 _PR_SET_PDEATHSIG = 1
@@ -129,7 +128,7 @@ class _Child:
 
 
 def _attempt(job: Job, fatal: Sequence[str], caller: Connection) -> Finished | Retry:
-    left, right = socket.socketpair()
+    left, right = messages.pipe()
     reports, reporter = multiprocessing.Pipe(duplex=False)
     try:
         candidate = _Child(lambda: serve(job, right), [caller, left, reports, reporter])

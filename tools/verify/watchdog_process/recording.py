@@ -25,6 +25,8 @@ def record(job: Job, fingerprint: str, outcome: Finished) -> None:
     recorder = Recorder("verify", job.output, _Described(outcome.device))
     sizes = {name: repr(value) for name, value in options.set.items()}
     case = {**sizes, "op": job.name, "dtype": options.dtype, "backward": options.backward}
+    if options.train_mode:
+        case["train_mode"] = True
     settings = {"allow_tf32": options.allow_tf32, "cold_cache": options.cold_cache}
     for side, timing in outcome.timings.items():
         if side != "candidate":
