@@ -1,6 +1,6 @@
-"""Quantises a checkpoint's experts once, into a folder that `load_model` reopens in seconds.
+"""Quantises a checkpoint once, into a folder that `load_model` reopens in seconds.
 
-moekit pack MODEL FOLDER [--format=int4]
+moekit pack MODEL FOLDER [--format=int4] [--dense_format=int8]
 
 MODEL is a Hugging Face name or a checkpoint's folder. FOLDER must be new or empty.
 """
@@ -13,13 +13,20 @@ from pathlib import Path
 from absl import flags
 
 from moekit import _cli
-from moekit.kernels.formats import FLOAT_PACKED_FORMATS
+from moekit.kernels.formats import DENSE_FORMATS, FLOAT_PACKED_FORMATS
 
 _FORMAT = flags.DEFINE_enum(
     "format",
     "int8",
     FLOAT_PACKED_FORMATS,
     "What the experts become. Four-bit groups keep their stored values unless this is bf16.",
+)
+_DENSE_FORMAT = flags.DEFINE_enum(
+    "dense_format",
+    None,
+    DENSE_FORMATS,
+    "What attention's projections, shared experts, dense MLPs and the head become. By default they "
+    "stay exact.",
 )
 _GGUF_FILE = flags.DEFINE_string("gguf_file", None, "A GGUF file to take the weights from.")
 _REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit on the hub.")
@@ -40,7 +47,9 @@ def main(argv: list[str]) -> None:
     source = {"gguf_file": _GGUF_FILE.value, "revision": _REVISION.value}
     try:
         pool = CpuPool(_THREADS.value) if _THREADS.value else None
-        formats = pack_model(model, destination, _FORMAT.value, pool=pool, **source)
+        formats = pack_model(
+            model, destination, _FORMAT.value, dense_format=_DENSE_FORMAT.value, pool=pool, **source
+        )
     except (ValueError, MemoryError) as error:
         raise _cli.UsageError(str(error) or "out of memory") from error
     layers = ", ".join(f"{count} as {name}" for name, count in collections.Counter(formats).items())

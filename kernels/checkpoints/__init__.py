@@ -12,6 +12,7 @@ from moekit.kernels.checkpoints._layers import (
     unstack,
 )
 from moekit.kernels.checkpoints._packed import PackedFolder, check_destination, write_packed
+from moekit.kernels.checkpoints._packed_dense import PackedDense, PackedDenseWriter
 from moekit.kernels.checkpoints._stored import CheckpointError, tensor_error
 from moekit.kernels.checkpoints._weights import Weight
 
@@ -25,6 +26,8 @@ __all__ = [
     "Geometry",
     "Layer",
     "Matrix",
+    "PackedDense",
+    "PackedDenseWriter",
     "PackedFolder",
     "StreamedLayer",
     "Weight",

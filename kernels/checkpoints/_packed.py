@@ -1,9 +1,11 @@
 """A packed model: a folder of safetensors files, and the manifest that lists them.
 
-moekit.json                  {"format": "moekit-model", "version": 1, "dense": [], "experts": []}
+moekit.json                  {"format": "moekit-model", "version": 2, "dense": [], "experts": []}
 dense-NNNNN.safetensors      all but the experts' matrices, under the checkpoint's names
 experts-NNNNN.safetensors    one `CpuExperts.save` file for each expert layer, in the model's order
 config.json, tokenizer ...   as in the checkpoint
+
+Version 2 may hold packed dense layers: see _packed_dense.py.
 """
 
 import contextlib
@@ -12,7 +14,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -21,12 +23,13 @@ import torch
 
 from moekit.kernels.checkpoints._files import MANIFEST, SMALL_FILES, Files
 from moekit.kernels.checkpoints._layers import Geometry, Layer, Triple
+from moekit.kernels.checkpoints._packed_dense import PackedDense
 from moekit.kernels.checkpoints._stored import CheckpointError, read_header, read_json
 from moekit.kernels.checkpoints._weights import Weight
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
 
 _FORMAT = "moekit-model"
-_VERSION = 1
+_VERSION = 2
 _COPIED_SHARE = 0.8
 _DENSE_SHARD_BYTES = 1 << 30
 
@@ -72,10 +75,10 @@ class PackedFolder:
         manifest = read_json(path)
         if manifest.get("format") != _FORMAT:
             raise CheckpointError(f"{path} is not the manifest of a packed model")
-        if manifest.get("version") != _VERSION:
+        if manifest.get("version") not in range(1, _VERSION + 1):
             raise CheckpointError(
                 f"{path} has format version {manifest.get('version')}, and this moekit reads "
-                f"version {_VERSION}: upgrade moekit"
+                f"up to version {_VERSION}: upgrade moekit"
             )
         dense, experts = (_file_names(path, manifest.get(key)) for key in ("dense", "experts"))
         if len(experts) != layers:
@@ -91,6 +94,7 @@ class PackedFolder:
             read_header(file)  # Damage shows now, not after the earlier layers load.
         tensors = (t for name in dense for t in read_header(files.folder / name).values())
         self.dense = {tensor.name: Weight(tensor) for tensor in tensors}
+        self.packed_dense = PackedDense.read(path, manifest, self.dense)
         # Each layer alone might fit as a copy, and leave no memory for paging in the last ones.
         size = sum(file.stat().st_size for file in self._experts)
         self._mmap = size > _COPIED_SHARE * psutil.virtual_memory().available or None
@@ -117,8 +121,12 @@ def write_packed(
     source: Files,
     layers: Iterable[CpuExperts],
     dense: Iterable[tuple[str, torch.Tensor]],
+    extra: Mapping[str, object] | None = None,
 ) -> list[str]:
-    """Returns each layer's format. `destination` appears whole or not at all."""
+    """Returns each layer's format. `destination` appears whole or not at all.
+
+    `extra` joins the manifest, and is read only after `layers` and `dense`.
+    """
     experts: dict[str, str] = {}  # Each file's format.
     with _appearing_whole(destination) as folder:
         _copy_small_files(source, folder)
@@ -128,7 +136,7 @@ def write_packed(
             del layer  # Or it would outlive the packing of the next.
         shards = [_write_shard(shard, folder, index) for index, shard in enumerate(_shards(dense))]
         manifest = {"format": _FORMAT, "version": _VERSION, "dense": shards, "experts": [*experts]}
-        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        (folder / MANIFEST).write_text(json.dumps({**manifest, **(extra or {})}, indent=2) + "\n")
     return list(experts.values())
 
 

@@ -1,11 +1,13 @@
 """The product with a weight matrix, which is packed for the CPU or read in place."""
 
+from typing import Self
+
 import torch
 
 from moekit.kernels._native import cpu_matmul as _native
 from moekit.kernels.base.cpu import CpuPool, find_isa, pool_or_default
 from moekit.kernels.base.torch import ops
-from moekit.kernels.base.torch.checks import address, check_choice, check_cpu_tensor
+from moekit.kernels.base.torch.checks import address, check_choice, check_cpu_tensor, check_shape
 from moekit.kernels.formats import DTYPE_CODES, FLOAT_PACKED_FORMATS, WEIGHT_FORMATS
 
 MAX_SIDE: int = _native.MAX_SIDE
@@ -44,19 +46,43 @@ class PackedMatrix:
         pool: CpuPool | None = None,
         isa: str | None = None,
     ) -> None:
-        check_choice("format", format, FLOAT_PACKED_FORMATS)
         check_cpu_tensor("weight", weight)
         if weight.dim() != 2:
             raise ValueError(f"weight must be a matrix, got shape {list(weight.shape)}")
-        self.format, self.shape, self.pool = format, weight.shape, pool_or_default(pool)
-        code = WEIGHT_FORMATS[format].code
-        self.native = _native.Matrix(code, *self.shape, find_isa(isa).name, self.pool.native)
-        self._handle = ops.new_handle(self)
+        self._allocate(format, weight.shape, pool, isa)
         weight = weight.contiguous()
         if not self.native.pack(
             (address("weight", weight), DTYPE_CODES[weight.dtype], self.shape[1])
         ):
             raise ValueError("weight has a value that is not finite")
+
+    def _allocate(
+        self, format: str, shape: torch.Size, pool: CpuPool | None, isa: str | None
+    ) -> None:
+        check_choice("format", format, FLOAT_PACKED_FORMATS)
+        self.format, self.shape, self.pool = format, shape, pool_or_default(pool)
+        code = WEIGHT_FORMATS[format].code
+        self.native = _native.Matrix(code, *shape, find_isa(isa).name, self.pool.native)
+        self._handle = ops.new_handle(self)
+
+    @classmethod
+    def from_bytes(
+        cls, data: torch.Tensor, format: str, shape: tuple[int, int], *, pool: CpuPool | None = None
+    ) -> Self:
+        """Copies what `to_bytes` gave."""
+        check_choice("format", format, FLOAT_PACKED_FORMATS)
+        check_cpu_tensor("data", data, [torch.uint8])
+        check_shape("data", data, (packed_bytes(format, *shape),))
+        matrix, data = cls.__new__(cls), data.contiguous()
+        matrix._allocate(format, torch.Size(shape), pool, None)
+        matrix.native.import_expert(0, address("data", data))
+        return matrix
+
+    def to_bytes(self) -> torch.Tensor:
+        """The strips in order, which are the same on every ISA."""
+        data = torch.empty(packed_bytes(self.format, *self.shape), dtype=torch.uint8, device="cpu")
+        self.native.export_expert(0, data.data_ptr())
+        return data
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():

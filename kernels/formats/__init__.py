@@ -45,6 +45,7 @@ WEIGHT_FORMATS = {
 }
 # The formats that a user can ask for, since any float weights can be rounded to them.
 FLOAT_PACKED_FORMATS = tuple(name for name, row in WEIGHT_FORMATS.items() if row.packs_floats)
+DENSE_FORMATS = ("int8", "int4")
 ACTIVATIONS = {
     name: Activation(code, curve, *map(float, numbers))
     for code, (name, curve, *numbers) in _rows("activations")

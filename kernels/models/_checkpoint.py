@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from moekit.kernels import checkpoints
-from moekit.kernels.checkpoints import CheckpointError, Files, Geometry, Layer, Weight
+from moekit.kernels.checkpoints import CheckpointError, Files, Geometry, Layer, PackedDense, Weight
 from moekit.kernels.formats import FLOAT_PACKED_FORMATS
 from moekit.kernels.models._gating import UnsupportedModelError, find_gating, is_experts
 from moekit.kernels.models._matching import MATRICES, Matching
@@ -28,7 +28,9 @@ class Checkpoint:
     dense: Mapping[str, Weight]  # All but the experts' matrices.
     layers: Sequence[Layer]
     unused: Sequence[str]  # Tensors that the model has no place for.
+    sources: Mapping[str, str]  # The key in `dense` of each parameter that is stored whole.
     packed: bool = False
+    packed_dense: PackedDense = dataclasses.field(default_factory=PackedDense)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -79,7 +81,9 @@ def open_checkpoint(
             matching = Matching(skeleton, *files.read_safetensors())
         experts = (gguf or matching).experts
         layers = [checkpoints.StreamedLayer(g, matching.biases(g), experts(g)) for g in geometries]
-    return Checkpoint(files, skeleton, matching.dense(geometries), layers, matching.unused, packed)
+    found = matching.dense(geometries), layers, matching.unused, matching.sources()
+    packed_dense = folder.packed_dense if packed else PackedDense()
+    return Checkpoint(files, skeleton, *found, packed, packed_dense)
 
 
 def _geometry(name: str, module: Any) -> Geometry:

@@ -1,15 +1,20 @@
-"""Float32 linear layers whose weights stay in the checkpoint's bf16.
+"""The linear layers that stand in for a model's dense ones.
 
 Once the experts are quantised, attention and the output head are most of what a decoded token
-reads. Widening their weights as they are read halves that, and loses nothing.
+reads. `WideningLinear` keeps their weights in the checkpoint's bf16 and widens them as they are
+read, which halves that and loses nothing. `PackedLinear` quantises them.
 """
+
+import copy
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.base.torch import ops
-from moekit.kernels.cpu_matmul import multiply_plain
+from moekit.kernels.cpu_matmul import PackedMatrix, multiply_plain
+from moekit.kernels.models._read_only import ReadOnlyWeight, WatchedParameter
 
 # Models only call these. Some others have their weight read, and must keep its type.
 _NAMES = frozenset(
@@ -93,3 +98,117 @@ def narrow_linears(model: torch.nn.Module, pool: CpuPool) -> None:
                 map(torch.equal, map(torch.Tensor.float, narrow.split(step)), weight.split(step))
             ):
                 model.set_submodule(name, WideningLinear(narrow, layer._parameters["bias"], pool))
+
+
+class PackedLinear(torch.nn.Linear):
+    """Multiplies by `matrix`, and adds `bias`.
+
+    `weight` is normally a read-only view of the packed values. If a parameter is assigned to it, as
+    a tied embedding is, that stays exact and `matrix` is packed again whenever it has changed.
+    """
+
+    _like: torch.Tensor
+
+    def __init__(
+        self,
+        matrix: PackedMatrix,
+        bias: torch.nn.Parameter | None,
+        dtype: torch.dtype,
+        tied: torch.nn.Parameter | None = None,
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        self.out_features, self.in_features = matrix.shape
+        self._matrix, self._handle = matrix, ops.new_handle(self)
+        self._packed_from: tuple[torch.Tensor | None, int] = None, 0
+        self.register_parameter("bias", bias)
+        # It follows the model's casts, and so gives `weight` its type.
+        self.register_buffer("_like", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
+        if tied is not None:
+            self.weight = tied
+            self._packed_from = tied, tied._version
+
+    @property
+    def matrix(self) -> PackedMatrix:
+        """Whoever keeps it must check that it is still this one."""
+        weight, (source, version) = self._parameters.get("weight"), self._packed_from
+        if weight is not None and (weight is not source or weight._version != version):
+            old = self._matrix
+            self._matrix = PackedMatrix(weight.detach(), old.format, pool=old.pool)
+            self._packed_from = weight, weight._version
+        return self._matrix
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "weight" or name in self._parameters:
+            return super().__getattr__(name)
+        matrix, dtype = self._matrix, self._like.dtype
+        return ReadOnlyWeight(lambda: matrix.dequantize().to(dtype), matrix.shape, dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            return super().__setattr__(name, value)
+        if type(value) not in (torch.nn.Parameter, WatchedParameter) or value.is_inference():
+            raise TypeError(
+                "a packed dense layer's weight can only be replaced by a torch.nn.Parameter that "
+                f"was made outside inference mode, got {type(value).__name__}"
+            )
+        value.__class__ = WatchedParameter
+        self.out_features, self.in_features = value.shape
+        self._parameters[name] = value
+        return None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Linear:
+        """An ordinary layer, because peft copies a layer in order to train or overwrite it."""
+        layer = torch.nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        weight = self._parameters.get("weight")
+        if weight is None:
+            layer.weight = torch.nn.Parameter(self.weight.clone(), requires_grad=False)
+        else:
+            layer.weight = copy.deepcopy(weight, memo)
+        layer.bias = copy.deepcopy(self.bias, memo)
+        return layer.train(self.training)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self._matrix.format}"
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, bias = self._parameters.get("weight"), self._parameters["bias"]
+        if weight is not None and weight.requires_grad:  # It is being trained.
+            return F.linear(input, weight, bias)
+        if not input.is_cpu:
+            raise ValueError(
+                f"dense layers packed by dense_format run on the CPU, got input on {input.device}: "
+                "give load_model the device instead of moving the model"
+            )
+        if torch.compiler.is_compiling() or input.requires_grad:
+            rows = self.out_features if weight is None else weight.shape[0]
+            y: torch.Tensor = torch.ops.moekit.packed_linear(self._handle, input, rows)
+        else:
+            y = self.matrix(input)
+        return y if bias is None else y.add_(bias)
+
+
+def _fake_product(x: torch.Tensor, width: int) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], width))
+
+
+def _remember(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.columns = inputs[1].shape[-1]
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor, None]:
+    (handle,) = ctx.saved_tensors
+    return None, torch.ops.moekit.packed_linear_backward(handle, gradient, ctx.columns), None
+
+
+ops.define(
+    "packed_linear(Tensor layer, Tensor x, int rows) -> Tensor",
+    lambda layer, x, rows: layer.matrix(x.detach()),
+    _fake_product,
+)
+ops.define(
+    "packed_linear_backward(Tensor layer, Tensor gradient, int columns) -> Tensor",
+    lambda layer, gradient, columns: (gradient.float() @ layer.matrix.dequantize()).to(gradient),
+    _fake_product,
+)
+torch.library.register_autograd("moekit::packed_linear", _backward, setup_context=_remember)

@@ -11,6 +11,12 @@ from transformers.utils.logging import tqdm
 from moekit.kernels.checkpoints import CheckpointError
 from moekit.kernels.cpu_moe import CpuPool, default_pool
 from moekit.kernels.models._checkpoint import Checkpoint, PathLike, check_format, open_checkpoint
+from moekit.kernels.models._dense import (
+    check_dense_format,
+    choose_dense_format,
+    pack_linears,
+    replaced_weights,
+)
 from moekit.kernels.models._linear import narrow_linears
 from moekit.kernels.models._matching import MATRICES
 from moekit.kernels.models._module import PackedExperts
@@ -25,6 +31,7 @@ def load_model(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str = "cpu",
     *,
+    dense_format: str | None = None,
     gguf_file: PathLike | None = None,
     gpu_experts: Any = 0,
     routing_counts: Any = None,
@@ -41,6 +48,8 @@ def load_model(
         dtype: The type that all else computes in: by default float32 on the CPU, and on a GPU the
             checkpoint's, which "auto" also means.
         device: Where all but the CPU's experts live: "cpu" or a CUDA device.
+        dense_format: What attention's projections, shared experts, dense MLPs and the head become
+            on the CPU: "int8" or "int4". By default they stay exact, or as a packed model has them.
         gguf_file: A GGUF file to take the weights from: a path, or a name in the model's folder.
         gpu_experts: How many experts of each layer live on the GPU, or a bool mask of shape
             [experts] or [expert layers, experts].
@@ -50,8 +59,11 @@ def load_model(
         attn_implementation: As in `from_pretrained`.
     """
     check_format(format)
+    check_dense_format(dense_format)
     if pool is not None and not isinstance(pool, CpuPool):
         raise TypeError(f"pool must be a CpuPool, got {pool!r}")
+    if dense_format and str(device).startswith("cuda"):
+        raise ValueError(f"dense_format is for the CPU: leave it out with device={device!r}")
     device = _device(device)
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be {', '.join(_DTYPES)} or 'auto'; got {dtype!r}")
@@ -66,7 +78,12 @@ def load_model(
     if any(placement) and device.type == "cpu":
         raise ValueError('gpu_experts needs device="cuda"')
 
-    model = _without_experts(checkpoint, dtype, attn_implementation).to(device)
+    dense_format = choose_dense_format(checkpoint, dense_format) if device.type == "cpu" else None
+    unread = replaced_weights(checkpoint) if dense_format else set()
+    with torch.inference_mode(False):  # A tied head must be able to see edits of its embedding.
+        model = _without_experts(checkpoint, dtype, attn_implementation, unread).to(device)
+    if dense_format:
+        pack_linears(model, checkpoint, dense_format, pool)
     if device.type == "cpu" and dtype is torch.float32:
         narrow_linears(model, pool or default_pool())
     for layer, on_gpu in zip(tqdm(layers, desc="Loading experts"), placement, strict=True):
@@ -99,7 +116,9 @@ class _Unread:
         return self.checkpoint.read_dense(self.name)[index]
 
 
-def _without_experts(checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None) -> Any:
+def _without_experts(
+    checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None, unread: set[str]
+) -> Any:
     """Lets transformers load all the rest, with its own renamings, ties and float32 exceptions."""
     skeleton, folder = checkpoint.skeleton, checkpoint.files.folder
     state: dict[str, Any] = {name: _Unread(checkpoint, name) for name in checkpoint.dense}
@@ -107,6 +126,8 @@ def _without_experts(checkpoint: Checkpoint, dtype: torch.dtype, attention: str 
     for name in (f"{layer}.{matrix}" for layer in names for matrix in MATRICES):
         # One value with no strides takes no memory, and spares the weight a random initialisation.
         state[name] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(name).shape)
+    for name in unread:
+        state[name] = torch.zeros((), dtype=dtype).expand(checkpoint.dense[name].shape)
     generation = None
     if (folder / "generation_config.json").is_file():
         generation = transformers.GenerationConfig.from_pretrained(folder)

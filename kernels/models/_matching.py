@@ -79,6 +79,15 @@ class Matching:
                 dense[source.name] = source.weight
         return dense
 
+    def sources(self) -> dict[str, str]:
+        """The checkpoint's name for each parameter that it stores whole, or stores the twin of."""
+        own = {
+            name: found[0].name for name, found in self._sources.items() if not found[0].converter
+        }
+        tied = self.skeleton.all_tied_weights_keys.items()
+        pairs = (*tied, *((twin, name) for name, twin in tied))
+        return {name: own[twin] for name, twin in pairs if twin in own} | own
+
     def biases(self, layer: Geometry) -> list[Weight]:
         names = [f"{layer.name}.{bias}" for bias in _BIASES if layer.has_bias]
         return [self._required(name)[0].weight for name in names]

@@ -139,6 +139,6 @@ def test_a_layer_of_another_model(tmp_path):
 
 def test_a_later_version_is_refused(tmp_path):
     manifest = pack(tiny.published("olmoe"), tmp_path) / "moekit.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
+    with pytest.raises(ValueError, match="format version 3"):
         load_model(tmp_path)
