@@ -117,7 +117,7 @@ def test_a_tied_head_follows_its_embedding(edit):
     model.tie_weights()
     model.bfloat16().float()
     assert model.lm_head.matrix is before
-    exec(edit)
+    exec(edit, {"model": model, "weight": weight})
     x, wanted = inputs(2, 128), PackedMatrix(model.get_input_embeddings().weight.detach(), "int8")
     assert not torch.equal(wanted.to_bytes(), before.to_bytes())
     assert torch.equal(model.lm_head(x), wanted(x))
