@@ -53,16 +53,30 @@ def write(case: Case) -> None:
     """Writes `case` under --output_dir. A builder refuses its parameters with ValueError."""
     folder = Path(OUTPUT_DIR.value, case.name)
     try:
+        _refuse_another_family(case, folder)
         store.write_case(case, folder)
     except (ValueError, MemoryError) as error:
         raise UsageError(f"{case.name}: {error}") from None
     print(folder)
 
 
-def _customised(case: Case) -> Case:
+def _refuse_another_family(case: Case, folder: Path) -> None:
+    """Families share some case names. A manifest names no family, but its parameters show it."""
+    if (earlier := store.earlier_manifest(folder)) is None:
+        return
+    tables = (registry.cases(family).get(case.name) for family in registry.families())
+    listed = next((other for other in tables if other and other.build is case.build), case)
+    if not set(listed.params) <= set(earlier.get("params", ())) <= set(_settable(case)):
+        raise ValueError(f"{folder} holds a case of another family: choose another --output_dir")
+
+
+def _settable(case: Case) -> dict[str, Any]:
     _, *parameters = inspect.signature(case.build).parameters.values()
-    known = {parameter.name: parameter.default for parameter in parameters} | dict(case.params)
-    params = dict(case.params)
+    return {parameter.name: parameter.default for parameter in parameters} | dict(case.params)
+
+
+def _customised(case: Case) -> Case:
+    known, params = _settable(case), dict(case.params)
     for setting in _SET.value:
         name, equals, text = setting.partition("=")
         if not equals or name not in known:

@@ -1,16 +1,16 @@
 """A case on disk: one raw little-endian `.bin` file per tensor, and `manifest.json`."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
-import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from moekit import _files
 from moekit.golden.arrays import Array, to_dtype
 from moekit.golden.case import Case, check_name
 
@@ -40,24 +40,31 @@ def write_case(case: Case, folder: Path) -> None:
     tensors = case.tensors()
     for name in tensors:
         check_name(name)
+    entries = {name: _entry(tensor) for name, tensor in tensors.items()}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "case": case.name,
+        "seed": case.seed,
+        "params": dict(case.params),
+        "tensors": entries,
+    }
+    earlier = (earlier_manifest(folder) or {}).get("tensors", {})
+    for name in sorted(entries.keys() - earlier.keys()):
+        path = folder / f"{name}.bin"
+        if path.exists() and not _holds(path, entries[name]):
+            raise ValueError(f"{path} is not part of a golden case, and would be overwritten")
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as temporary:
-        staging = Path(temporary)
-        entries = {name: _write_tensor(staging / f"{name}.bin", tensors[name]) for name in tensors}
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "case": case.name,
-            "seed": case.seed,
-            "params": dict(case.params),
-            "tensors": entries,
-        }
-        (staging / MANIFEST).write_text(json.dumps(manifest, indent=1, sort_keys=True) + "\n")
-
-        stale = _earlier_tensors(folder) - entries.keys()
-        for file in [*(f"{name}.bin" for name in entries), MANIFEST]:
-            os.replace(staging / file, folder / file)
-    for name in stale:
-        (folder / f"{name}.bin").unlink(missing_ok=True)
+    contents = {f"{name}.bin": _bytes(tensor).data for name, tensor in tensors.items()}
+    # The stack ends in reverse order, so the manifest is renamed last.
+    with contextlib.ExitStack() as stack:
+        text = json.dumps(manifest, indent=1, sort_keys=True) + "\n"
+        for name, content in {MANIFEST: memoryview(text.encode()), **contents}.items():
+            file = stack.enter_context(_files.replacing(folder / name))
+            file.write(content)
+            file.flush()
+    for name in earlier.keys() - entries.keys():
+        if _holds(path := folder / f"{name}.bin", earlier[name]):  # Or the user has changed it.
+            path.unlink()
 
 
 def read_case(folder: Path) -> Golden:
@@ -87,11 +94,16 @@ def _bytes(tensor: Array) -> Array:
     return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
 
 
-def _write_tensor(path: Path, tensor: Array) -> dict[str, Any]:
-    raw = _bytes(tensor).data
-    path.write_bytes(raw)
-    checksum = hashlib.sha256(raw).hexdigest()
+def _entry(tensor: Array) -> dict[str, Any]:
+    checksum = hashlib.sha256(_bytes(tensor).data).hexdigest()
     return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "sha256": checksum}
+
+
+def _holds(path: Path, entry: dict[str, Any]) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return bool(hashlib.file_digest(file, "sha256").hexdigest() == entry["sha256"])
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -99,8 +111,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         version = manifest["format_version"]
-        names = list(manifest["tensors"]) if version == FORMAT_VERSION else []
-    except (ValueError, KeyError, TypeError):
+        entries = manifest["tensors"] if version == FORMAT_VERSION else {}
+        names = [name for name, entry in entries.items() if entry["sha256"]]
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{path} is not a golden manifest") from None
     if version != FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}; this moekit reads {FORMAT_VERSION}")
@@ -109,6 +122,6 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _earlier_tensors(folder: Path) -> set[str]:
-    """Names the tensors of the case in `folder`. Raises if its manifest is another program's."""
-    return set(_read_manifest(folder)["tensors"]) if (folder / MANIFEST).exists() else set()
+def earlier_manifest(folder: Path) -> dict[str, Any] | None:
+    """The manifest of the case in `folder`, if it has one. Raises if it is another program's."""
+    return _read_manifest(folder) if (folder / MANIFEST).exists() else None

@@ -35,5 +35,5 @@ def kernel_package(cpu = None, cuda = None):
     if cuda:
         moekit_cuda(spec = cuda)
         data.append(":cuda")
-    deps = ["//kernels/" + layer for layer in LAYERS[name]]
+    deps = ["//kernels/" + layer for layer in LAYERS[name]] + ["//:files"]
     moekit_library(name = name, srcs = native.glob(["**/*.py"]), data = data, deps = deps)

@@ -16,6 +16,12 @@ _OPT_IN_MARKERS = {"real_model": "//tests:real_model", "slow": "--config=slow //
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _TESTS.parent.resolve()]
 os.environ["PYTHONSAFEPATH"] = "1"
 
+# A folder of packages that hide the venv's, here and in children. CI's has the oldest transformers.
+if _OVERLAY := os.getenv("MOEKIT_TEST_OVERLAY"):
+    assert os.listdir(_OVERLAY)
+    sys.path.insert(0, _OVERLAY)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_OVERLAY, os.getenv("PYTHONPATH")]))
+
 # Imported now, or pytest would load a checkout called moekit in place of the installed package.
 import moekit  # noqa: E402, F401
 

@@ -10,6 +10,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from moekit._files import replacing
 from moekit.bench.harness import display, machine
 from moekit.bench.harness.runner import Implementation, Verdict
 from moekit.bench.harness.schema import OURS
@@ -17,7 +18,6 @@ from moekit.bench.harness.workload import Batch
 from moekit.bench.models import divergence, real_model
 from moekit.bench.peers import ggml, ggml_build
 from moekit.bench.peers.engine import Setup, Unavailable
-from moekit.kernels.base.files import replacing
 from moekit.kernels.cpu_moe import CpuExperts
 
 _CACHE_VERSION = 1

@@ -13,7 +13,7 @@ from moekit.kernels.checkpoints._layers import (
 )
 from moekit.kernels.checkpoints._packed import PackedFolder, check_destination, write_packed
 from moekit.kernels.checkpoints._packed_dense import PackedDense, PackedDenseWriter
-from moekit.kernels.checkpoints._stored import CheckpointError, tensor_error
+from moekit.kernels.checkpoints._stored import CheckpointError, read_json, tensor_error
 from moekit.kernels.checkpoints._weights import Weight
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ __all__ = [
     "Weight",
     "check_destination",
     "open_gguf",
+    "read_json",
     "tensor_error",
     "unstack",
     "write_packed",

@@ -1,6 +1,6 @@
 """A packed model: a folder of safetensors files, and the manifest that lists them.
 
-moekit.json                  {"format": "moekit-model", "version": 2, "dense": [], "experts": []}
+moekit.json                  the format, its version, the lists of files and their checksums
 dense-NNNNN.safetensors      all but the experts' matrices, under the checkpoint's names
 experts-NNNNN.safetensors    one `CpuExperts.save` file for each expert layer, in the model's order
 config.json, tokenizer ...   as in the checkpoint
@@ -8,28 +8,29 @@ config.json, tokenizer ...   as in the checkpoint
 Version 2 may hold packed dense layers: see _packed_dense.py.
 """
 
-import contextlib
 import dataclasses
 import json
-import os
 import shutil
-import uuid
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 import safetensors.torch
 import torch
 
+from moekit import _files
+from moekit.kernels.base import checksums
 from moekit.kernels.checkpoints._files import MANIFEST, SMALL_FILES, Files
 from moekit.kernels.checkpoints._layers import Geometry, Layer, Triple
 from moekit.kernels.checkpoints._packed_dense import PackedDense
-from moekit.kernels.checkpoints._stored import CheckpointError, read_header, read_json
+from moekit.kernels.checkpoints._stored import CheckpointError, header_bytes, read_header, read_json
 from moekit.kernels.checkpoints._weights import Weight
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
 
 _FORMAT = "moekit-model"
-_VERSION = 2
+_VERSION = 2  # Version 1 has no checksums.
 _COPIED_SHARE = 0.8
 _DENSE_SHARD_BYTES = 1 << 30
 
@@ -38,6 +39,7 @@ _DENSE_SHARD_BYTES = 1 << 30
 class _PackedLayer(Layer):
     path: Path
     mmap: bool | None
+    verify: bool
 
     def read(self, experts: Sequence[int]) -> Iterator[Triple]:
         return map(self._open(None, mmap=True).dequantize, experts)
@@ -53,7 +55,7 @@ class _PackedLayer(Layer):
 
     def _open(self, pool: CpuPool | None, mmap: bool | None) -> CpuExperts:
         try:
-            layer = CpuExperts.load(self.path, pool=pool, mmap=mmap)
+            layer = CpuExperts.load(self.path, pool=pool, mmap=mmap, verify=self.verify)
         except ValueError as error:
             raise CheckpointError(str(error)) from None
         geometry = self.geometry
@@ -68,9 +70,12 @@ class _PackedLayer(Layer):
 
 
 class PackedFolder:
-    """Reads the manifest and every header, for a model with `layers` expert layers."""
+    """Reads the manifest and every header, for a model with `layers` expert layers.
 
-    def __init__(self, files: Files, layers: int) -> None:
+    With `verify`, the headers are checked against the manifest now, and weights as they are read.
+    """
+
+    def __init__(self, files: Files, layers: int, *, verify: bool = True) -> None:
         self.path = path = files.folder / MANIFEST
         manifest = read_json(path)
         if manifest.get("format") != _FORMAT:
@@ -78,8 +83,12 @@ class PackedFolder:
         if manifest.get("version") not in range(1, _VERSION + 1):
             raise CheckpointError(
                 f"{path} has format version {manifest.get('version')}, and this moekit reads "
-                f"up to version {_VERSION}: upgrade moekit"
+                f"versions 1 to {_VERSION}: upgrade moekit"
             )
+        self._verify = verify
+        verify = verify and (manifest["version"] > 1 or "checksum" in manifest)
+        if verify and manifest.get("checksum") != _manifest_checksum(manifest):
+            raise CheckpointError(f"{path} is damaged: it does not match its own checksum")
         dense, experts = (_file_names(path, manifest.get(key)) for key in ("dense", "experts"))
         if len(experts) != layers:
             raise CheckpointError(
@@ -89,10 +98,13 @@ class PackedFolder:
         for file in (files.folder / name for name in dense + experts):
             if not file.is_file():
                 raise CheckpointError(f"{file} is listed in {MANIFEST} but is missing")
+        if verify:
+            _verify_files(files.folder, manifest["files"])
         self._experts = [files.folder / name for name in experts]
         for file in self._experts:
             read_header(file)  # Damage shows now, not after the earlier layers load.
-        tensors = (t for name in dense for t in read_header(files.folder / name).values())
+        headers = (read_header(files.folder / name, verify=verify) for name in dense)
+        tensors = (tensor for header in headers for tensor in header.values())
         self.dense = {tensor.name: Weight(tensor) for tensor in tensors}
         self.packed_dense = PackedDense.read(path, manifest, self.dense)
         # Each layer alone might fit as a copy, and leave no memory for paging in the last ones.
@@ -100,7 +112,7 @@ class PackedFolder:
         self._mmap = size > _COPIED_SHARE * psutil.virtual_memory().available or None
 
     def layer(self, index: int, geometry: Geometry, biases: Sequence[Weight]) -> Layer:
-        return _PackedLayer(geometry, biases, self._experts[index], self._mmap)
+        return _PackedLayer(geometry, biases, self._experts[index], self._mmap, self._verify)
 
 
 def _file_names(manifest: Path, names: object) -> list[str]:
@@ -109,11 +121,39 @@ def _file_names(manifest: Path, names: object) -> list[str]:
     return names
 
 
+def _manifest_checksum(manifest: Mapping[str, Any]) -> str:
+    """Of the content and not the text, so that git or an editor may change the line endings."""
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return checksums.checksum(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _file_checksum(path: Path) -> str:
+    """A header stands for its whole file, because it holds the checksums of the tensors."""
+    is_weights = path.suffix == ".safetensors"
+    return checksums.checksum(header_bytes(path) if is_weights else path.read_bytes())
+
+
+def _verify_files(folder: Path, recorded: Mapping[str, str]) -> None:
+    names = [name for name in recorded if (folder / name).is_file()]
+    found = {name: _file_checksum(folder / name) for name in names}
+    changed = [name for name in recorded if found.get(name) != recorded[name]]
+    for name in changed:
+        if name in found and name.endswith(".safetensors"):
+            read_header(folder / name)  # It says more about a truncated file.
+            twin = next((other for other in recorded if recorded[other] == found[name]), None)
+            cause = (
+                f"holds what was packed as {twin}" if twin else "is damaged, or from another pack"
+            )
+            raise CheckpointError(f"{folder / name} {cause}: it does not match {MANIFEST}")
+    if changed:  # People do edit a configuration or a chat template, so this is no error.
+        warnings.warn(
+            f"{folder}: edited, damaged or missing since packing: {', '.join(changed)}",
+            stacklevel=2,
+        )
+
+
 def check_destination(destination: Path) -> None:
-    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
-        raise FileExistsError(f"{destination} already exists and is not an empty folder")
-    if os.path.ismount(destination.resolve()):  # The final rename would fail, after all the work.
-        raise OSError(f"{destination} is a mount point: name a new folder inside it")
+    _files.check_new_folder(destination)
 
 
 def write_packed(
@@ -121,14 +161,14 @@ def write_packed(
     source: Files,
     layers: Iterable[CpuExperts],
     dense: Iterable[tuple[str, torch.Tensor]],
-    extra: Mapping[str, object] | None = None,
+    extra: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Returns each layer's format. `destination` appears whole or not at all.
 
-    `extra` joins the manifest, and is read only after `layers` and `dense`.
+    `extra` holds further entries of the manifest, which are read once all the weights are written.
     """
     experts: dict[str, str] = {}  # Each file's format.
-    with _appearing_whole(destination) as folder:
+    with _files.new_folder(destination, last=MANIFEST) as folder:
         _copy_small_files(source, folder)
         for layer in layers:
             layer.save(path := folder / f"experts-{len(experts):05}.safetensors")
@@ -136,21 +176,26 @@ def write_packed(
             del layer  # Or it would outlive the packing of the next.
         shards = [_write_shard(shard, folder, index) for index, shard in enumerate(_shards(dense))]
         manifest = {"format": _FORMAT, "version": _VERSION, "dense": shards, "experts": [*experts]}
-        (folder / MANIFEST).write_text(json.dumps({**manifest, **(extra or {})}, indent=2) + "\n")
+        manifest |= json.loads(json.dumps(dict(extra or {})))  # As a reader will see them.
+        manifest["files"] = {path.name: _file_checksum(path) for path in sorted(folder.iterdir())}
+        manifest["checksum"] = _manifest_checksum(manifest)
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return list(experts.values())
 
 
 def _copy_small_files(source: Files, folder: Path) -> None:
     for path in {path for pattern in SMALL_FILES for path in source.folder.glob(pattern)}:
-        if path.is_file() and not path.name.endswith(".index.json"):
+        if path.is_file() and not path.name.endswith(".index.json") and path.name != MANIFEST:
             shutil.copyfile(path, folder / path.name)
     (folder / "config.json").write_text(json.dumps(source.read_config()[0], indent=2) + "\n")
 
 
 def _write_shard(shard: dict[str, torch.Tensor], folder: Path, index: int) -> str:
     path = folder / f"dense-{index:05}.safetensors"
+    sums = json.dumps({name: checksums.checksum(tensor) for name, tensor in shard.items()})
     try:
-        safetensors.torch.save_file(shard, path, {"format": "pt"})
+        # One entry, because the library writes several in a random order.
+        safetensors.torch.save_file(shard, path, {checksums.METADATA_KEY: sums})
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
     shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask.
@@ -166,28 +211,3 @@ def _shards(dense: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, tor
             shard.clear()
     if shard:
         yield shard
-
-
-@contextlib.contextmanager
-def _appearing_whole(destination: Path) -> Iterator[Path]:
-    check_destination(destination)
-    destination = destination.resolve()
-    folder = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
-    folder.mkdir(parents=True)
-    try:
-        yield folder
-        for path in (*folder.iterdir(), folder):
-            _flush(path)
-        os.rename(folder, destination)
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    _flush(destination.parent)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -3,11 +3,12 @@
 import dataclasses
 import json
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from moekit.kernels.base import checksums
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -51,6 +52,7 @@ class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
     offset: int
+    checksum: str | None = None  # The files of a packed model have them.
 
     @property
     def nbytes(self) -> int:
@@ -58,7 +60,7 @@ class Stored:
 
     def __getitem__(self, index: int) -> "Stored":
         offset = self.offset + index * (self.nbytes // self.shape[0])
-        return dataclasses.replace(self, shape=self.shape[1:], offset=offset)
+        return dataclasses.replace(self, shape=self.shape[1:], offset=offset, checksum=None)
 
     def read(self) -> torch.Tensor:
         data = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
@@ -66,6 +68,8 @@ class Stored:
             file.seek(self.offset)
             if file.readinto(data.numpy().data) != self.nbytes:
                 raise self.error("is cut off: the file is truncated")
+        if self.checksum is not None and self.checksum != checksums.checksum(data):
+            raise self.error("is damaged: it does not match its checksum")
         return data.view(self.dtype).view(self.shape)
 
     def error(self, problem: str) -> CheckpointError:
@@ -89,19 +93,32 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_header(path: Path) -> dict[str, Stored]:
-    """The tensors of one safetensors file, all of which are there in full."""
+def header_bytes(path: Path) -> bytes:
+    """The JSON text that a safetensors file begins with, or nothing if it has no such length."""
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        start = 8 + int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(start - 8)) if start <= _MAX_HEADER_BYTES else None
-        except ValueError:
-            header = None
+        length = int.from_bytes(file.read(8), "little")
+        return file.read(length) if length <= _MAX_HEADER_BYTES else b""
+
+
+def read_header(path: Path, *, verify: bool = False) -> dict[str, Stored]:
+    """The tensors of one safetensors file, all of which are there in full.
+
+    With `verify`, the file must have checksums, and each tensor is checked when it is read.
+    """
+    text, size = header_bytes(path), path.stat().st_size
+    try:
+        header = json.loads(text)
+    except ValueError:
+        header = None
     if not isinstance(header, dict):
         raise CheckpointError(f"{path} is not a safetensors file, or is truncated in its header")
-    header.pop("__metadata__", None)
-    tensors = {name: _entry(path, name, entry, start) for name, entry in header.items()}
+    metadata = header.pop("__metadata__", None)
+    tensors = {name: _entry(path, name, entry, 8 + len(text)) for name, entry in header.items()}
+    if verify:
+        sums = checksums.recorded_in(metadata)
+        tensors = {
+            name: dataclasses.replace(tensors[name], checksum=sums[name]) for name in tensors
+        }
     if cut := [tensor for tensor in tensors.values() if tensor.offset + tensor.nbytes > size]:
         first = min(cut, key=lambda tensor: tensor.offset)
         needed = max(tensor.offset + tensor.nbytes for tensor in cut)

@@ -118,14 +118,17 @@ class CpuExperts:
         tiling: Tiling | None = None,
         isa: str | None = None,
         mmap: bool | None = None,
+        verify: bool = True,
     ) -> Self:
         """Opens a saved layer on any ISA and pool.
 
         `mmap` uses the file in place, and it must then not be rewritten in place. By default the
-        weights are copied if that makes the layer faster and they fit in memory.
+        weights are copied if that makes the layer faster and they fit in memory. `verify` reads
+        the whole file once, and raises ValueError if it does not match its checksums.
         """
         _check_options(max_len, tiling)
-        return cls(_storage.load(Path(path), pool_or_default(pool), isa, mmap), max_len, tiling)
+        packed = _storage.load(Path(path), pool_or_default(pool), isa, mmap, verify)
+        return cls(packed, max_len, tiling)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, atomically."""

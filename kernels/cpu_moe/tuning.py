@@ -11,7 +11,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moekit.kernels.base.files import read_text, replacing
+from moekit._files import replacing
+from moekit.kernels.base.files import read_text
 from moekit.kernels.cpu_moe._spec import Tiling
 
 if TYPE_CHECKING:

@@ -49,7 +49,11 @@ def check_format(format: str | None) -> None:
 
 
 def open_checkpoint(
-    name_or_dir: PathLike, gguf_file: PathLike | None = None, revision: str | None = None
+    name_or_dir: PathLike,
+    gguf_file: PathLike | None = None,
+    revision: str | None = None,
+    *,
+    verify: bool = True,
 ) -> Checkpoint:
     name = os.fspath(name_or_dir)
     if name.endswith(".gguf") and gguf_file is None:
@@ -68,7 +72,7 @@ def open_checkpoint(
             f"{type(skeleton).__name__} has no layers with transformers' experts interface"
         )
     if packed := gguf_file is None and files.is_packed():
-        folder = checkpoints.PackedFolder(files, len(geometries))
+        folder = checkpoints.PackedFolder(files, len(geometries), verify=verify)
         matching = Matching(skeleton, folder.dense, folder.path)
         layers = [folder.layer(i, g, matching.biases(g)) for i, g in enumerate(geometries)]
     else:

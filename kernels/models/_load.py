@@ -2,13 +2,14 @@
 
 import dataclasses
 import warnings
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import transformers
 from transformers.utils.logging import tqdm
 
-from moekit.kernels.checkpoints import CheckpointError
+from moekit.kernels.checkpoints import CheckpointError, read_json
 from moekit.kernels.cpu_moe import CpuPool, default_pool
 from moekit.kernels.models._checkpoint import Checkpoint, PathLike, check_format, open_checkpoint
 from moekit.kernels.models._dense import (
@@ -38,6 +39,7 @@ def load_model(
     pool: CpuPool | None = None,
     revision: str | None = None,
     attn_implementation: str | None = None,
+    verify: bool = True,
 ) -> Any:
     """Returns a transformers causal language model, for inference, whose experts run on moekit.
 
@@ -57,6 +59,7 @@ def load_model(
         pool: The threads that run the CPU's experts.
         revision: The branch, tag or commit of a model on the hub.
         attn_implementation: As in `from_pretrained`.
+        verify: Whether a packed model is checked against its checksums, which reads all of it.
     """
     check_format(format)
     check_dense_format(dense_format)
@@ -67,7 +70,7 @@ def load_model(
     device = _device(device)
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be {', '.join(_DTYPES)} or 'auto'; got {dtype!r}")
-    checkpoint = open_checkpoint(name_or_dir, gguf_file, revision)
+    checkpoint = open_checkpoint(name_or_dir, gguf_file, revision, verify=verify)
     if dtype is None:
         dtype = torch.float32 if device.type == "cpu" else "auto"
     if isinstance(dtype, str):
@@ -128,15 +131,12 @@ def _without_experts(
         state[name] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(name).shape)
     for name in unread:
         state[name] = torch.zeros((), dtype=dtype).expand(checkpoint.dense[name].shape)
-    generation = None
-    if (folder / "generation_config.json").is_file():
-        generation = transformers.GenerationConfig.from_pretrained(folder)
     model, report = type(skeleton).from_pretrained(
         None,
         config=skeleton.config,
         state_dict=state,
         dtype=dtype,
-        generation_config=generation,
+        generation_config=_generation_config(folder / "generation_config.json"),
         attn_implementation=attention,
         output_loading_info=True,
     )
@@ -152,6 +152,17 @@ def _without_experts(
         model.set_submodule(name, torch.nn.Identity())  # `to` would give the stand-ins their size.
     model.name_or_path = model.config.name_or_path = checkpoint.files.name
     return model
+
+
+def _generation_config(path: Path) -> Any:
+    """As in transformers, a model loads without a readable one. It may have a byte order mark."""
+    if not path.is_file():
+        return None
+    try:
+        return transformers.GenerationConfig.from_dict(read_json(path))
+    except (ValueError, TypeError) as error:
+        warnings.warn(f"{path.name} is left out: {error}", stacklevel=4)
+        return None
 
 
 def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:

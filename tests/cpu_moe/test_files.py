@@ -41,6 +41,35 @@ def test_a_damaged_file_is_refused(tmp_path):
             CpuExperts.load(path)
 
 
+@pytest.mark.parametrize("mmap", [False, True])
+def test_one_changed_bit_in_any_tensor_is_named(tmp_path, mmap, format):
+    path = tmp_path / "layer"
+    random_layer(format, down_bias=normal(4, 128)).save(path)
+    whole = path.read_bytes()
+    start = 8 + int.from_bytes(whole[:8], "little")
+    for name in ("gate_up", "down", "down_bias"):
+        begin, end = json.loads(whole[8:start])[name]["data_offsets"]
+        for offset in (begin, end - 1):
+            damaged = bytearray(whole)
+            damaged[start + offset] ^= 1
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match=f"damaged: {name} does not match its checksum"):
+                CpuExperts.load(path, mmap=mmap)
+    assert CpuExperts.load(path, mmap=mmap, verify=False).format == format
+
+
+def test_a_changed_description_or_a_lost_bias_is_named(tmp_path):
+    path, layer = tmp_path / "layer", random_layer(down_bias=normal(4, 128))
+    layer.save(path)
+    path.write_bytes(path.read_bytes().replace(b"silu", b"gelu", 1))
+    with pytest.raises(ValueError, match="layer does not match its checksum"):
+        CpuExperts.load(path)
+    layer.save(path)
+    rewrite(path, lambda tensors, metadata: tensors.pop("down_bias"))
+    with pytest.raises(ValueError, match="down_bias is missing"):
+        CpuExperts.load(path)
+
+
 def rewrite(path, change):
     """Writes the file again with the safetensors library, after `change(tensors, metadata)`."""
     with safetensors.safe_open(path, "pt") as file:
@@ -65,7 +94,9 @@ def test_a_file_that_the_library_rewrote_loses_only_its_alignment(tmp_path, mmap
 @pytest.mark.parametrize(
     ("cause", "change"),
     [
-        ("version 2", lambda tensors, metadata: metadata.update(format_version="2")),
+        ("version 3", lambda tensors, metadata: metadata.update(format_version="3")),
+        ("checksums cannot be read", lambda tensors, metadata: metadata.pop("xxh3_64")),
+        ("up_bias does not", lambda tensors, metadata: tensors.update(up_bias=torch.zeros(4, 96))),
         ("scheme", lambda tensors, metadata: metadata.update(scheme="int3")),
         ("not written by", lambda tensors, metadata: metadata.pop("layer")),
         ("argument", lambda tensors, metadata: metadata.update(layer="{}")),

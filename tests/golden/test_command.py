@@ -1,5 +1,8 @@
 """`moekit golden`, in a process of its own because absl's flags are global."""
 
+import inspect
+import itertools
+
 import pytest
 
 from moekit.golden import registry, store
@@ -33,6 +36,24 @@ def test_listing_names_every_case():
     for family in registry.families():
         assert {family, *registry.cases(family)} <= set(words)
     assert "expert_map=[3,0,3,1,0]" in golden("expert_layer").stdout
+
+
+def test_a_case_of_another_family_is_kept(tmp_path):
+    assert golden("sparse_kv", "ragged", cwd=tmp_path).returncode == 0
+    done = golden("expert_layer", "ragged", cwd=tmp_path)
+    assert done.returncode == 2 and "another family" in done.stderr
+    kept = store.read_case(tmp_path / "golden/ragged")
+    assert kept.tensors.keys() == registry.find_case("sparse_kv", "ragged").tensors().keys()
+    assert golden("sparse_kv", "ragged", "--seed=5", cwd=tmp_path).returncode == 0
+
+
+def test_parameters_tell_apart_all_cases_that_share_a_name():
+    cases = [case for family in registry.families() for case in registry.cases(family).values()]
+    pairs = [(a, b) for a, b in itertools.permutations(cases, 2) if a.name == b.name]
+    assert pairs
+    for earlier, later in pairs:
+        settable = {*inspect.signature(later.build).parameters, *later.params}
+        assert not set(later.params) <= set(earlier.params) <= settable, earlier.name
 
 
 def test_the_bytes_do_not_depend_on_the_cpus_instruction_sets(tmp_path):

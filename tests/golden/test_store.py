@@ -47,6 +47,24 @@ def test_writing_replaces_only_its_own_files(tmp_path):
     assert store.read_case(tmp_path)["scalar"] == 1
 
 
+def test_a_users_file_is_neither_overwritten_nor_removed(tmp_path):
+    (tmp_path / "bf16.bin").write_bytes(b"mine")
+    with pytest.raises(ValueError, match=r"bf16\.bin is not part of a golden case"):
+        store.write_case(CASE, tmp_path)
+    assert contents(tmp_path) == {"bf16.bin": b"mine"}
+    store.write_case(CASE, folder := tmp_path / "case")
+    (folder / "bf16.bin").write_bytes(b"mine")
+    store.write_case(Case("sample", 7, lambda rng: {"scalar": np.array(1.0)}), folder)
+    assert contents(folder)["bf16.bin"] == b"mine"
+
+
+def test_a_writer_killed_before_its_manifest_can_be_run_again(tmp_path):
+    store.write_case(CASE, tmp_path)
+    (tmp_path / "manifest.json").unlink()
+    store.write_case(CASE, tmp_path)
+    assert store.read_case(tmp_path).seed == 7
+
+
 def test_a_failed_write_leaves_the_earlier_case(tmp_path):
     store.write_case(CASE, tmp_path)
     before = contents(tmp_path)

@@ -65,11 +65,11 @@ def objection(package, name):
             if package[: len(owner)] != owner:
                 return f"is private to {'.'.join(owner)}"
     area = package[1]
-    if area == "golden" and name[1] not in ("golden", "_cli"):
+    if area == "golden" and name[1] not in ("golden", "_cli", "_files"):
         return "is outside golden"
-    if area == "kernels" and name[1] != "kernels":
+    if area == "kernels" and name[1] not in ("kernels", "_files"):
         return "is outside kernels"
-    if area == "kernels" and package[2:] and name[2:] and not is_private(name[2]):
+    if area == name[1] == "kernels" and package[2:] and name[2:] and not is_private(name[2]):
         own, other = package[2], name[2]
         # A name that moekit.kernels exports could come from any layer.
         if other != own and LEVEL.get(other, len(LAYERS)) >= LEVEL[own]:

@@ -134,7 +134,69 @@ def test_a_layer_of_another_model(tmp_path):
     other = CpuExperts.from_weights(*torch.ones(3, 8, 128, 128))
     other.save(tmp_path / "experts-00000.safetensors")
     with pytest.raises(ValueError, match=r"experts-00000.safetensors has .*\(8, 128, 128"):
+        load_model(tmp_path, verify=False)
+
+
+@pytest.mark.parametrize("name", ["experts-00001.safetensors", "dense-00000.safetensors"])
+def test_a_changed_bit_is_named(name, tmp_path):
+    content = bytearray((path := pack(tiny.published("olmoe"), tmp_path) / name).read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name}: .*damaged: .*not match its checksum"):
         load_model(tmp_path)
+    load_model(tmp_path, verify=False)
+
+
+def test_a_file_in_the_place_of_another_is_named(tmp_path):
+    pack(tiny.published("olmoe"), tmp_path)
+    shutil.copyfile(tmp_path / "experts-00000.safetensors", tmp_path / "experts-00001.safetensors")
+    with pytest.raises(ValueError, match=r"00001\.safetensors holds .* packed as experts-00000"):
+        load_model(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["experts-00001.safetensors", "dense-00000.safetensors"])
+def test_a_file_from_a_fine_tuned_twin_is_named(name, tmp_path):
+    twin = tiny.copy("olmoe", tmp_path / "twin")
+    tiny.write_tensors(twin, {key: 2 * value for key, value in tiny.read_tensors(twin).items()})
+    packed = pack(tiny.published("olmoe"), tmp_path / "packed")
+    shutil.copyfile(pack(twin, tmp_path / "other") / name, packed / name)
+    with pytest.raises(ValueError, match=f"{name} is damaged, or from another pack"):
+        load_model(packed)
+
+
+def test_the_manifest_may_be_reformatted_but_not_changed(tmp_path):
+    path = pack(tiny.published("olmoe"), tmp_path) / "moekit.json"
+    manifest = json.loads(path.read_text())
+    path.write_text(json.dumps(manifest, sort_keys=True), encoding="utf-8-sig")
+    load_model(tmp_path)
+    path.write_text(json.dumps({**manifest, "experts": manifest["experts"][::-1]}))
+    with pytest.raises(ValueError, match=r"moekit\.json is damaged"):
+        load_model(tmp_path)
+
+
+def test_a_changed_configuration_is_used_with_a_warning(tmp_path):
+    tiny.edit_config(pack(tiny.published("olmoe"), tmp_path), rms_norm_eps=0.5)
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.warns(UserWarning, match=r"since packing: config\.json, tokenizer\.json"):
+        assert load_model(tmp_path).config.rms_norm_eps == 0.5
+
+
+def test_packing_into_a_private_working_directory(tmp_path, monkeypatch):
+    tmp_path.chmod(0o700)
+    monkeypatch.chdir(tmp_path)
+    pack(tiny.published("olmoe"), ".")
+    assert os.stat(".").st_mode & 0o777 == 0o700
+    assert_same(".", tiny.published("olmoe"))
+
+
+def test_generation_settings_with_a_byte_order_mark(tmp_path):
+    path = tiny.copy("olmoe", tmp_path / "source") / "generation_config.json"
+    path.write_text('{"eos_token_id": [5, 9]}', encoding="utf-8-sig")
+    for folder in (path.parent, pack(path.parent, tmp_path / "packed")):
+        assert load_model(folder).generation_config.eos_token_id == [5, 9]
+    path.write_text("{")
+    with pytest.warns(UserWarning, match=r"generation_config\.json is left out"):
+        assert load_model(path.parent).generation_config.eos_token_id == 2
 
 
 def test_a_later_version_is_refused(tmp_path):

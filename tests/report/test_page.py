@@ -3,6 +3,7 @@ import html.parser
 
 import pytest
 
+from moekit._cli import UsageError
 from moekit.tools.report import page, panels, tables
 from tests import support
 from tests.report.samples import ktransformers, lines, record, result
@@ -25,6 +26,15 @@ class Page(html.parser.HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+def test_only_a_report_is_replaced(tmp_path):
+    page.write(tmp_path, SWEEP[:1], None, [])
+    path = page.write(tmp_path, SWEEP[:1], None, [])
+    path.write_text("my site")
+    with pytest.raises(UsageError, match="not a moekit report"):
+        page.write(tmp_path, SWEEP[:1], None, [])
+    assert path.read_text() == "my site"
 
 
 def test_the_page_holds_its_own_plots(tmp_path):

@@ -8,17 +8,22 @@ from pathlib import Path
 
 import jinja2
 
+from moekit import _cli, _files
 from moekit.tools.report import plots, tables
 from moekit.tools.report.baseline import Comparison
 from moekit.tools.report.grouping import group, latest
 from moekit.tools.report.result import Result
 
 _TEMPLATE = Path(__file__).with_name("page.html")
+_TITLE = b"<title>moekit benchmark report</title>"  # Every release's page has it.
 
 
 def write(
     folder: Path, results: Sequence[Result], comparison: Comparison | None, warnings: Sequence[str]
 ) -> Path:
+    path = folder / "index.html"
+    if path.is_file() and path.stat().st_size and _TITLE not in path.read_bytes():
+        raise _cli.UsageError(f"{path} is not a moekit report: choose another --output")
     sections = []
     taken: collections.Counter[str] = collections.Counter()
     parts = group(latest(results), lambda result: (result.benchmark, result.hardware))
@@ -30,7 +35,7 @@ def write(
             stem = f"{re.sub(r'[^a-z0-9_]+', '_', benchmark.lower())[:60]}-{plot.kind}"
             taken[stem] += 1
             suffix = f"-{taken[stem]}" if taken[stem] > 1 else ""
-            (folder / f"{stem}{suffix}.png").write_bytes(plot.png)
+            _files.write(folder / f"{stem}{suffix}.png", plot.png)
             images.append((plot.caption, base64.b64encode(plot.png).decode()))
         runs = group(members, lambda result: str(result.record.get("commit")))
         sections.append(
@@ -48,6 +53,5 @@ def write(
         remarks=comparison.remarks() if comparison else [],
         changes=tables.changes_table(comparison.changes) if comparison else None,
     )
-    path = folder / "index.html"
-    path.write_text(html, encoding="utf-8", errors="replace")
+    _files.write(path, html.encode(errors="replace"))
     return path

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType, profiler
 
+from moekit import _files
+
 # These only make or describe a tensor; on the CPU they would bury the operators that compute.
 _BOOKKEEPING = frozenset(
     f"aten::{name}"
@@ -110,4 +112,4 @@ def write_trace(path: Path, profiles: Mapping[str, Profile]) -> None:
         start = min((event["ts"] for event in spans), default=0)
         merged.append({"ph": "M", "name": "process_name", "pid": number, "args": {"name": side}})
         merged += [{**event, "pid": number, "ts": event["ts"] - start} for event in spans]
-    path.write_text(json.dumps({"traceEvents": merged}))
+    _files.write(path, json.dumps({"traceEvents": merged}).encode())
