@@ -193,4 +193,4 @@ def test_a_damaged_description_is_named(change, message, tmp_path):
     manifest["packed_dense"]["weights"]["lm_head.weight"].update(change)
     (tmp_path / "moekit.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=f"lm_head.*{message}"):
-        load_model(tmp_path)
+        load_model(tmp_path, verify=False)
