@@ -7,6 +7,7 @@ LAYERS = {
     "base": [],
     "formats": [],
     "cpu_matmul": ["base", "formats"],
+    "cpu_attention": ["base", "formats"],
     "cpu_moe": ["cpu_matmul"],
     "gpu_moe": ["base", "formats"],
     "sparse_kv": ["base", "formats"],

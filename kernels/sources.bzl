@@ -6,6 +6,7 @@ NATIVE = {
     "deps": [
         "//kernels/base:core",
         "//kernels/collectives:core",
+        "//kernels/cpu_attention:core",
         "//kernels/cpu_matmul:core",
         "//kernels/cpu_moe:core",
         "//kernels/sparse_kv:core",

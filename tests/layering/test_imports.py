@@ -12,6 +12,7 @@ LAYERS = [
     ["base"],
     ["formats"],
     ["cpu_matmul"],
+    ["cpu_attention"],
     ["cpu_moe", "gpu_moe", "sparse_kv"],
     ["collectives"],  # Expert parallelism runs the expert layers.
     ["checkpoints"],
