@@ -13,7 +13,8 @@ LAYERS = {
     "sparse_kv": ["base", "formats"],
     "collectives": ["cpu_moe", "gpu_moe"],
     "checkpoints": ["cpu_moe"],
-    "models": ["checkpoints", "cpu_moe", "formats", "gpu_moe"],
+    "decoder": ["cpu_attention", "cpu_moe"],
+    "models": ["checkpoints", "decoder", "formats", "gpu_moe"],
 }
 
 # buildifier: disable=unnamed-macro

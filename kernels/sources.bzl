@@ -9,6 +9,7 @@ NATIVE = {
         "//kernels/cpu_attention:core",
         "//kernels/cpu_matmul:core",
         "//kernels/cpu_moe:core",
+        "//kernels/decoder:core",
         "//kernels/sparse_kv:core",
     ],
 }

@@ -30,7 +30,12 @@ def multiply_plain(pool: CpuPool, x: torch.Tensor, weight: torch.Tensor) -> torc
     x, y = x.contiguous(), x.new_empty((*x.shape[:-1], rows))
     if x.numel():
         source = x.data_ptr(), DTYPE_CODES[x.dtype], columns
-        matrix = find_isa().name, (weight.data_ptr(), DTYPE_CODES[weight.dtype], columns), rows, columns
+        matrix = (
+            find_isa().name,
+            (weight.data_ptr(), DTYPE_CODES[weight.dtype], columns),
+            rows,
+            columns,
+        )
         _native.multiply_plain(pool.native, *matrix, source, x.numel() // columns, y.data_ptr())
     return y
 

@@ -11,6 +11,7 @@ from transformers.utils.logging import tqdm
 
 from moekit.kernels.checkpoints import CheckpointError, read_json
 from moekit.kernels.cpu_moe import CpuPool, default_pool
+from moekit.kernels.models import native
 from moekit.kernels.models._checkpoint import Checkpoint, PathLike, check_format, open_checkpoint
 from moekit.kernels.models._dense import (
     check_dense_format,
@@ -93,7 +94,10 @@ def load_model(
         module = PackedExperts(layer, on_gpu, format, pool, dtype, device)
         model.set_submodule(layer.geometry.name, module)
     model.save_pretrained = _refuse_to_save
-    return model.requires_grad_(False).eval()
+    model.requires_grad_(False).eval()
+    if device.type == "cpu":
+        native.install(model, pool or default_pool())
+    return model
 
 
 def _device(name: torch.device | str) -> torch.device:

@@ -137,7 +137,10 @@ def test_a_compiled_model_gives_the_same_logits_and_sees_an_edit():
     model, ids = load(), tiny.tokens(5)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     for _ in range(2):
-        assert torch.equal(compiled(ids).logits, model(ids).logits)
+        logits = compiled(ids).logits
+        # The hook keeps the native step out, whose cache has 16 bits.
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+            assert torch.equal(logits, model(ids).logits)
         model.get_input_embeddings().weight.data.mul_(2)
 
 

@@ -1,0 +1,122 @@
+"""Lets a layer of transformers' DynamicCache keep its keys and values in a paged `KvCache`.
+
+A layer becomes paged when native attention uses it. It turns back into the stock layer as soon as
+anything reads or sets its tensors, so whatever transformers or a user does with them stays right.
+"""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from moekit.kernels.cpu_attention import KvCache
+from moekit.kernels.decoder.description import CacheShape
+
+
+def _stock_tensor(name: str) -> property:
+    def read(layer: "PagedLayer") -> Any:
+        layer.unpage()
+        return getattr(layer, name)
+
+    def write(layer: "PagedLayer", tensor: Any) -> None:
+        layer.unpage()
+        setattr(layer, name, tensor)
+
+    return property(read, write)
+
+
+class PagedLayer(DynamicLayer):
+    paged: KvCache
+    dtype: torch.dtype
+    keys: Any = _stock_tensor("keys")
+    values: Any = _stock_tensor("values")
+
+    def first_position(self) -> int:
+        """Where the stock layer's tensors would start."""
+        return 0
+
+    def unpage(self) -> None:
+        keys, values = self.paged.read(self.first_position(), self.paged.length)
+        _, _, rank, is_latent = self.paged.shape
+        if is_latent:  # transformers keeps the latent as the keys, and the rotary part as values.
+            keys, values = values, keys[..., rank:]
+        del self.paged
+        self.__class__ = type(self).__bases__[-1]
+        self.keys, self.values = keys.to(self.dtype), values.to(self.dtype)
+
+    def get_seq_length(self) -> int:
+        return self.paged.length
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.paged = self.paged.select(torch.arange(self.paged.batch)[indices].tolist())
+
+    reorder_cache = batch_select_indices
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(self.paged.batch).repeat_interleave(repeats))
+
+    def crop(self, *arguments: Any, **options: Any) -> None:
+        if len(arguments) == 1 and arguments[0] <= 0:
+            self.paged.resize(max(self.paged.length + int(arguments[0]), 0))
+        else:
+            super().crop(*arguments, **options)
+
+
+class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
+    # Where the tokens start that the window still needs, or that were recorded to be cropped.
+    kept_from = 0
+    crop = DynamicSlidingWindowLayer.crop
+
+    def first_position(self) -> int:
+        return self.kept_from
+
+
+def find_layer(cache: Any, index: int, window: int) -> Any:
+    """The cache's layer, or None if native attention with this window cannot use it."""
+    if type(cache) is not transformers.DynamicCache or cache.offloading:
+        return None
+    while cache.layer_class_to_replicate and len(cache.layers) <= index:
+        cache.layers.append(cache.layer_class_to_replicate())
+    layer = cache.layers[index] if index < len(cache.layers) else None
+    if type(layer) in (PagedLayer, DynamicLayer):
+        return layer
+    is_sliding = type(layer) in (PagedSlidingLayer, DynamicSlidingWindowLayer)
+    return layer if is_sliding and cache.layers[index].sliding_window == window else None
+
+
+def page(
+    layer: Any, shape: CacheShape, batch: int, dtype: torch.dtype, stored: torch.dtype
+) -> KvCache:
+    """Makes the layer paged, with `stored` values that it gives back as `dtype`."""
+    if not isinstance(layer, PagedLayer):
+        length, keys, values = layer.get_seq_length(), layer.keys, layer.values
+        start = length - keys.shape[-2] if length else 0
+        paged = KvCache(keys.shape[0] if length else batch, *shape, stored)
+        paged.release_before(start)
+        paged.resize(length)
+        if length:
+            keys = torch.cat([keys, values], dim=-1) if shape.is_latent else keys
+            paged.write(start, keys.detach(), values.detach())
+        vars(layer).update(
+            keys=None, values=None, paged=paged, dtype=dtype, device=torch.device("cpu")
+        )
+        layer.is_initialized = True
+        layer.__class__ = PagedSlidingLayer if layer.is_sliding else PagedLayer
+        if layer.is_sliding:
+            layer.kept_from = start
+    if layer.paged.batch != batch:
+        raise ValueError(
+            f"the cache holds {layer.paged.batch} sequences, but the input has {batch}"
+        )
+    return layer.paged
+
+
+def finish_step(layer: Any) -> None:
+    """Does a sliding layer's bookkeeping, once new tokens are stored."""
+    if layer.is_sliding:
+        layer.cumulative_length = layer.paged.length
+        if not layer.record_past:
+            layer.kept_from = max(layer.cumulative_length - layer.sliding_window + 1, 0)
+            layer.paged.release_before(layer.kept_from)

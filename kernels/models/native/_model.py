@@ -1,0 +1,202 @@
+"""Overrides of a model's `forward` that run all its layers, and its head, as one native job."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from moekit.kernels.base.cpu import CpuPool
+from moekit.kernels.models.native import _cache, _run, _transformers, _wiring
+from moekit.kernels.models.native._parts import (
+    MODEL_CALL,
+    AttentionPart,
+    FeedForwardPart,
+    ModelCall,
+    Override,
+    check_unedited,
+    is_plain_input,
+    stored_dtype,
+)
+from moekit.kernels.models.native._snapshot import Hooks, Snapshot
+from moekit.kernels.models.native._wiring import Wiring
+
+_RECORDED = {"output_attentions": AttentionPart, "output_router_logits": FeedForwardPart}
+_OUTPUTS = (*_RECORDED, "output_hidden_states")
+_TAKEN = frozenset(
+    {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "use_cache"}
+    | {"return_dict", *_OUTPUTS}
+)
+# In these kinds of layer, padding never reaches a real token.
+_MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "linear_attention"})
+
+
+class _Whole(Override):
+    """A model whose layers run as one job while nothing in them is hooked, adapted or unknown."""
+
+    taken = _TAKEN
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._cache_name = _transformers.cache_name(self.stock)
+        self._snapshot: Snapshot | None = None
+        self._hooks = Hooks([])
+
+    def check(self) -> Wiring:
+        raise NotImplementedError
+
+    def wiring(self) -> Wiring | None:
+        if self._snapshot is not None and not self._snapshot.holds():
+            self._snapshot = None
+        if self._snapshot is None:
+            modules = list(self.module.modules())
+            self._hooks = Hooks(modules[1:])
+            if self._hooks:  # The check would call them.
+                return None
+            try:
+                with torch.no_grad(), torch.device("cpu"):
+                    check_unedited(modules[1:])
+                    self._wiring: Wiring | None = self.check()
+            except ValueError as error:
+                self._wiring, self._reason = None, str(error)
+            except Exception as error:  # An unknown model may fail in any way on the probe.
+                self._wiring, self._reason = None, f"the native step does not know it ({error!r})"
+            self._snapshot = Snapshot(modules)
+        return None if self._hooks else self._wiring
+
+    def reason(self) -> str:
+        return "a module is hooked" if self._hooks else self._reason
+
+    def setting(self, named: dict[str, Any], name: str, default: bool = False) -> Any:
+        return named.get(name, vars(self.module.config).get(name, default))
+
+    def run(
+        self, named: dict[str, Any], kept_logits: Any = None
+    ) -> tuple[Wiring, Tensor, Any] | None:
+        """Returns the hidden states or the logits, and the cache; None for an unusual call."""
+        if not named.keys() <= self.taken or any(self.setting(named, name) for name in _OUTPUTS):
+            return None
+        if MODEL_CALL.get().stand_in or ("input_ids" in named) == ("inputs_embeds" in named):
+            return None
+        wiring, base = self.wiring(), self.module.base_model
+        if wiring is None or self._snapshot is None or self._snapshot.needs_gradients():
+            return None
+        x = (
+            base.embed_tokens(named["input_ids"])
+            if "input_ids" in named
+            else named["inputs_embeds"]
+        )
+        if not is_plain_input(x, wiring.decoder.hidden):
+            return None
+        cache, layers, past = named.get("cache"), None, 0
+        if cache is None and self.setting(named, "use_cache"):
+            cache = transformers.DynamicCache(config=base.config)
+        if cache is not None:
+            layers = [
+                _cache.find_layer(cache, p.module.layer_idx, p.window) for p in wiring.attentions
+            ]
+            lengths = {None if layer is None else layer.get_seq_length() for layer in layers}
+            if len(lengths) > 1 or (past := lengths.pop()) is None:  # type: ignore[assignment]
+                return None
+        if (places := _places(named, x, past)) is None:
+            return None
+        positions, mask = places
+        cos, sin = base.rotary_emb(x.float(), positions)
+        if wiring.embedding_multiplier != 1:
+            x = x * wiring.embedding_multiplier
+        kept = 0 if kept_logits is None else min(kept_logits or x.shape[1], x.shape[1])
+        stored, batch = stored_dtype(wiring.decoder, x.dtype), _run.Batch(x, cos, sin, mask)
+        y = _run.run_batch(
+            wiring.decoder, batch, layers, stored, is_residual=True, kept_logits=kept
+        )
+        return wiring, y, cache
+
+    def result(self, named: dict[str, Any], wiring: Wiring, cache: Any, **values: Tensor) -> Any:
+        result = wiring.result(**values, **{self._cache_name: cache})
+        return result if self.setting(named, "return_dict", True) else result.to_tuple()
+
+
+def _places(named: dict[str, Any], x: Tensor, past: int) -> tuple[Tensor, Tensor | None] | None:
+    """The positions and the mask of the keys; None if they mean more than left or right padding."""
+    batch, tokens, _ = x.shape
+    mask, positions = named.get("attention_mask"), named.get("position_ids")
+    if mask is not None and (type(mask) is not Tensor or mask.shape != (batch, past + tokens)):
+        return None
+    if positions is None:
+        positions = torch.arange(past, past + tokens, device="cpu")[None]
+    elif positions.shape not in ((1, tokens), (batch, tokens)) or (
+        mask is None and tokens > 1 and (positions.diff() != 1).any()
+    ):
+        return None
+    return positions, None if mask is None or mask.all() else mask.bool().contiguous()
+
+
+class _Layers(_Whole):
+    def check(self) -> Wiring:
+        return _wiring.check_layers(self.module, self.stock)
+
+    def status(self) -> str:
+        if self.wiring():
+            return "native step: all layers run as one job"
+        return f"no native step, since {self.reason()}; each part below says where it runs"
+
+    def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        named = self.by_name(arguments, options)
+        if done := self.run(named):
+            wiring, hidden, cache = done
+            return self.result(named, wiring, cache, last_hidden_state=self.module.norm(hidden))
+        mask: Any = named.get("attention_mask")
+        kinds = getattr(self.module.config, "layer_types", None)
+        is_padding = isinstance(mask, Tensor) and mask.dim() == 2
+        real = mask.bool() if is_padding and _MASKED_LAYERS.issuperset(kinds or ()) else None
+        recorded = tuple(kind for name, kind in _RECORDED.items() if self.setting(named, name))
+        token = MODEL_CALL.set(ModelCall(real, recorded, MODEL_CALL.get().stand_in))
+        try:
+            return self.stock(*arguments, **options)
+        finally:
+            MODEL_CALL.reset(token)
+
+
+class _LayersAndHead(_Whole):
+    taken = _TAKEN | {"logits_to_keep"}
+
+    def __init__(self, module: Any, layers: _Layers) -> None:
+        super().__init__(module)
+        self._layers = layers
+
+    def check(self) -> Wiring:
+        layers = self._layers.wiring()
+        if layers is None or self.module.base_model is not self._layers.module:
+            raise ValueError("the layers are not one job")
+        return _wiring.check_head(self.module, self.stock, layers)
+
+    def status(self) -> str:
+        if self.wiring():
+            return "native step: the head joins the layers' job"
+        return f"the head runs by itself, since {self.reason()}"
+
+    def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        named = self.by_name(arguments, options)
+        kept = named.get("logits_to_keep", 0)
+        if type(kept) is int and kept >= 0 and (done := self.run(named, kept)):
+            wiring, logits, cache = done
+            return self.result(named, wiring, cache, logits=logits)
+        return self.stock(*arguments, **options)
+
+
+def _is_feed_forward(module: nn.Module) -> bool:
+    return "experts" in module._modules or "down_proj" in module._modules
+
+
+def install(model: Any, pool: CpuPool) -> None:
+    """Gives a model on the CPU its native parts, and checks each against the module it replaces."""
+    base = model.base_model
+    hidden, rotary = model.get_input_embeddings().embedding_dim, getattr(base, "rotary_emb", None)
+    for layer in getattr(base, "layers", ()):
+        for name, module in layer.named_children():
+            if _is_feed_forward(module):
+                FeedForwardPart(module, hidden, pool).decoder()
+            elif "attn" in name.split("_")[-1:] or hasattr(module, "layer_idx"):
+                AttentionPart(module, hidden, pool, rotary).decoder()
+    if base is not model:
+        _LayersAndHead(model, _Layers(base)).wiring()
