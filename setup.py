@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import ClassVar
 
@@ -83,15 +84,18 @@ class BuildExt(build_ext):
             if self.only in (None, *(part.name for part in NATIVE)):
                 filename = Path(self.get_ext_filename(extension.name)).name
                 build.add_extension(package, root / package / filename)
+        cuda = {path: spec for path, spec in cuda.items() if self.only in (None, path.name)}
+        nvcc = native_build.find_nvcc() if cuda else None
+        if nvcc and (obstacle := build.nvcc_obstacle(nvcc)):
+            print(f"warning: the CUDA libraries are left out: {nvcc} {obstacle}", file=sys.stderr)
+            nvcc = None
         for package, spec in cuda.items():
-            if self.only not in (None, package.name):
-                continue
-            if nvcc := native_build.find_nvcc():
+            if nvcc:
                 build.add_cuda_library(
                     package, spec, nvcc, root / package / f"{spec['library']}.so"
                 )
             else:
-                print(f"no nvcc: {package} gets no CUDA library")
+                print(f"no usable nvcc: {package} gets no CUDA library")
         build.run(int(self.parallel or os.getenv("MAX_JOBS") or len(os.sched_getaffinity(0))))
 
 

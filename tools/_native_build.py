@@ -141,8 +141,26 @@ class Build:
         options += [*self._flags["LINKOPTS"], *shlex.split(os.environ.get("LDFLAGS", ""))]
         self._link(package, [*self._cxx, "-shared"], objects, options, destination)
 
+    def nvcc_obstacle(self, nvcc: str) -> str | None:
+        """Why this nvcc cannot build the CUDA libraries. repositories.bzl asks the same."""
+        try:
+            banner, trial = (
+                subprocess.run(command, capture_output=True, text=True, check=False)
+                for command in ([nvcc, "--version"], self._nvcc(nvcc) + self._flags["NVCC_TRIAL"])
+            )
+        except OSError as error:
+            return f"cannot be run: {error.strerror}"
+        major, minor = self._flags["OLDEST_NVCC"]
+        if not (release := re.search(r"release (\d+)\.(\d+)", banner.stdout)):
+            return "does not report its version"
+        if (int(release[1]), int(release[2])) < (major, minor):
+            return f"is {release[0]}, and moekit needs {major}.{minor} or later"
+        if trial.returncode:
+            return f"fails on an empty file: {' '.join(trial.stderr.split())}"
+        return None
+
     def add_cuda_library(self, package: Path, spec: Spec, nvcc: str, destination: Path) -> None:
-        command = [nvcc, *([f"-ccbin={self._cxx[-1]}"] if "CXX" in os.environ else [])]
+        command = self._nvcc(nvcc)
         for arch in spec.get("archs", self._flags["CUDA_ARCHS"]):
             command.append(f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}")
         compiler = [*command, *self._flags["NVCC_COPTS"], *spec.get("copts", [])]
@@ -161,6 +179,9 @@ class Build:
                 destination.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(link.output, f"{destination}.new")
                 os.replace(f"{destination}.new", destination)
+
+    def _nvcc(self, nvcc: str) -> list[str]:
+        return [nvcc, *([f"-ccbin={self._cxx[-1]}"] if "CXX" in os.environ else [])]
 
     def _with_dependencies(self, package: Path) -> list[Path]:
         packages = [package]

@@ -1,7 +1,9 @@
 """A shared library built by nvcc."""
 
-load("@moekit_cuda//:nvcc.bzl", "NVCC")
+load("@moekit_cuda//:nvcc.bzl", "NVCC", "NVCC_RELEASE")
 load(":flags.bzl", "CUDA_ARCHS", "NVCC_COPTS", "NVCC_LINKOPTS")
+
+_FIRST_NVCC_WITH_SEED = (12, 9)
 
 def _gencode(arch):
     return "-gencode=arch=%s,code=%s" % (arch.replace("sm_", "compute_"), arch)
@@ -30,7 +32,8 @@ def _nvcc_library_impl(ctx):
         output = ctx.actions.declare_file("_objs/%s/%s.o" % (ctx.label.name, source.short_path))
 
         # Without a seed, nvcc names internal symbols at random and no two builds match.
-        arguments = ["-I.", "--frandom-seed=" + source.short_path, "-c", source.path]
+        seed = ["--frandom-seed=" + source.short_path] if NVCC_RELEASE >= _FIRST_NVCC_WITH_SEED else []
+        arguments = ["-I."] + seed + ["-c", source.path]
         inputs = depset([source], transitive = [headers])
         nvcc("NvccCompile", output, inputs, NVCC_COPTS + ctx.attr.copts + arguments)
         objects.append(output)

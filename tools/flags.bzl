@@ -12,6 +12,12 @@ COPTS = [
 
 LINKOPTS = ["-Wl,--gc-sections", "-lpthread", "-ldl"]
 
+# The first with cudaGetDriverEntryPointByVersion. With an older one, CUDA is left out.
+OLDEST_NVCC = (12, 5)
+
+# Preprocessing an empty file fails at once if nvcc refuses the C++ compiler or lacks its headers.
+NVCC_TRIAL = ["-E", "-x", "cu", "/dev/null"]
+
 NVCC_COPTS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC"]
 
 # With the runtime linked in, the library loads on a machine that has no CUDA.

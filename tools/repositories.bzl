@@ -1,6 +1,7 @@
 """Repositories made from what is on this machine: the venv, nvcc, and stand-ins for rule sets."""
 
 load("//tools/platforms:host.bzl", "host_repository")
+load(":flags.bzl", "NVCC_TRIAL", "OLDEST_NVCC")
 
 def _execute(ctx, command, **kwargs):
     result = ctx.execute(command, **kwargs)
@@ -91,17 +92,38 @@ def _find_nvcc(ctx):
             return nvcc
     return None
 
+def _release(banner):
+    """Reads (12, 4) from "Cuda compilation tools, release 12.4, V12.4.131"."""
+    numbers = banner.partition("release ")[2].partition(",")[0].split(".")
+    return tuple([int(number) for number in numbers if number.isdigit()])
+
+def _nvcc_obstacle(ctx, nvcc, release):
+    """Asks the same as `nvcc_obstacle` in _native_build.py."""
+    if len(release) < 2:
+        return "does not report its version"
+    if release < OLDEST_NVCC:
+        return "is release %d.%d, and moekit needs %d.%d or later" % (release[:2] + OLDEST_NVCC)
+    trial = ctx.execute([nvcc, "-ccbin=" + (ctx.os.environ.get("CC") or "gcc")] + NVCC_TRIAL)
+    return "fails on an empty file: " + trial.stderr.strip() if trial.return_code else None
+
 def _cuda_repository_impl(ctx):
-    nvcc = _find_nvcc(ctx)
+    found = _find_nvcc(ctx)
 
     # nvcc looks for its toolkit beside the path it was called by, so links are resolved.
-    ctx.file("nvcc.bzl", "NVCC = %r\n" % (str(nvcc.realpath) if nvcc else None))
-    ctx.file("version.txt", _execute(ctx, [nvcc, "--version"]) if nvcc else "")
+    nvcc = str(found.realpath) if found else None
+    banner = ctx.execute([nvcc, "--version"]).stdout.strip() if nvcc else ""
+    release = _release(banner)
+    obstacle = _nvcc_obstacle(ctx, nvcc, release) if nvcc else None
+    if obstacle:
+        print("warning: the CUDA libraries are left out: %s %s" % (nvcc, obstacle))  # buildifier: disable=print
+        nvcc = None
+    ctx.file("nvcc.bzl", "NVCC = %r\nNVCC_RELEASE = %r\n" % (nvcc, release))
+    ctx.file("version.txt", banner if nvcc else "")
     ctx.file("BUILD.bazel", 'exports_files(["version.txt"])\n')
 
 _cuda_repository = repository_rule(
     implementation = _cuda_repository_impl,
-    environ = ["MOEKIT_NVCC", "CUDA_HOME", "PATH"],
+    environ = ["MOEKIT_NVCC", "CUDA_HOME", "PATH", "CC"],
     local = True,
 )
 

@@ -72,6 +72,23 @@ def test_a_compile_error_fails_the_build(project):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("release", "reason"),
+    [("12.4", "is release 12.4, and moekit needs 12.5"), ("12.10", "unsupported GNU version")],
+)
+def test_an_nvcc_that_cannot_build_is_left_out_with_one_warning(project, release, reason):
+    nvcc = project / "nvcc"
+    nvcc.write_text(f"""#!/bin/sh
+        [ "$1" = --version ] && echo "Cuda compilation tools, release {release}, V1" && exit
+        echo unsupported GNU version >&2; exit 1""")
+    nvcc.chmod(0o755)
+    arguments = "setup.py", "build_ext", "--inplace"
+    done = support.run_python(*arguments, cwd=project, env={"MOEKIT_NVCC": str(nvcc)})
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("the CUDA libraries are left out") == 1 and reason in done.stderr
+    assert [path.name.partition(".")[0] for path in project.glob("kernels/op/*.so")] == ["_native"]
+
+
 def test_wheel_from_sdist(project):
     pytest.importorskip("build.__main__")
     done = python(project, "-m", "build", "--no-isolation")
