@@ -18,8 +18,9 @@ def check_ids(expert_ids: Tensor) -> None:
 
 
 def check_like(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    check_shape(name, tensor, shape)
-    check_device(name, tensor, device)
+    if tensor.shape != shape or tensor.device != device:  # Tested here first, to save two calls.
+        check_shape(name, tensor, shape)
+        check_device(name, tensor, device)
 
 
 def check_positive(**sizes: int) -> None:

@@ -36,7 +36,7 @@ def moe_experts(
     is "silu", "gelu", "gelu_tanh" or "gpt_oss". A `backend` given by name never falls back.
     """
     _check(x, gate_up, down, expert_ids, routing_weights, gate_up_bias, down_bias, activation)
-    shape, dtype, device_type = x.shape, x.dtype, x.device.type
+    shape, dtype, device_type = x.shape, x.dtype, "cuda" if x.is_cuda else x.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         low = torch.get_autocast_dtype(device_type)
         with torch.autocast(device_type, enabled=False):
@@ -93,7 +93,8 @@ def _check(
     check_ids(expert_ids)
     if down.ndim != 3 or down.numel() == 0:
         raise ValueError(f"down must be [E,H,I] and not empty, got {list(down.shape)}")
-    (experts, hidden, width), device, leading = down.shape, down.device, x.shape[:-1]
+    # A plain tuple is several times as quick to slice as a torch.Size.
+    (experts, hidden, width), device, leading = down.shape, down.device, tuple(x.shape)[:-1]
     check_like("gate_up", gate_up, (experts, 2 * width, hidden), device)
     check_like("x", x, (*leading, hidden), device)
     check_like("expert_ids", expert_ids, (*leading, expert_ids.shape[-1]), device)

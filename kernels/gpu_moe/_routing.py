@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moekit.kernels.base.cuda.library import address
 from moekit.kernels.formats import DTYPE_CODES
-from moekit.kernels.gpu_moe.cuda._library import LIBRARY, dense
+from moekit.kernels.gpu_moe.cuda._library import LIBRARY, capability, dense
 
 # As in cuda/dispatch.cu.
 _MAX_NATIVE_EXPERTS = 4000
@@ -60,7 +61,7 @@ def table_size(slots: int, num_experts: int) -> int:
 
 
 def _is_native(tensor: Tensor) -> bool:
-    return tensor.is_cuda and LIBRARY.is_built()
+    return tensor.is_cuda and capability(tensor.get_device()) > 0
 
 
 def sort(expert_ids: Tensor, num_experts: int) -> Routing:
@@ -73,8 +74,9 @@ def sort(expert_ids: Tensor, num_experts: int) -> Routing:
     table = ids.new_empty(table_size(slots, num_experts), dtype=torch.int32)
     scratch = table.new_empty(_MAX_BLOCKS * (num_experts + 1)) if slots > _ONE_BLOCK_SLOTS else None
     LIBRARY.call(
-        "dispatch", ids.get_device(), expert_ids=ids, table=table, scratch=scratch,
-        id_bytes=ids.itemsize, slots=slots, top_k=top_k, experts=num_experts,
+        "dispatch", ids.get_device(), expert_ids=ids.data_ptr(), table=table.data_ptr(),
+        scratch=address(scratch), id_bytes=ids.itemsize, slots=slots, top_k=top_k,
+        experts=num_experts,
     )  # fmt: skip
     return Routing(table, num_tokens, top_k, num_experts)
 
@@ -94,9 +96,10 @@ def _launch(name: str, x: Tensor, rows: Tensor, by_slot: Tensor | None, routing:
     by_slot = None if by_slot is None else by_slot.contiguous()
     table, tokens, top_k, experts = routing
     LIBRARY.call(
-        name, x.get_device(), by_token=x, by_row=rows, by_slot=by_slot, table=table,
-        dtype=DTYPE_CODES[x.dtype], slot_dtype=0 if by_slot is None else DTYPE_CODES[by_slot.dtype],
-        tokens=tokens, top_k=top_k, experts=experts, width=x.shape[1],
+        name, x.get_device(), by_token=x.data_ptr(), by_row=rows.data_ptr(),
+        by_slot=address(by_slot), table=table.data_ptr(), dtype=DTYPE_CODES[x.dtype],
+        slot_dtype=0 if by_slot is None else DTYPE_CODES[by_slot.dtype], tokens=tokens, top_k=top_k,
+        experts=experts, width=x.shape[1],
     )  # fmt: skip
 
 

@@ -133,8 +133,10 @@ def check_axes(
     dtypes: tuple[torch.dtype, ...],
     device: torch.device | None = None,
 ) -> None:
-    check_tensor(name, tensor, dtypes)
+    # Each is tested here first: a decoding step waits for the host, and a call costs more.
+    if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
+        check_tensor(name, tensor, dtypes)
     if tensor.ndim != len(axes):
         raise ValueError(f"{name} must be [{', '.join(axes)}], got shape {list(tensor.shape)}")
-    if device is not None:
+    if device is not None and tensor.device != device:
         check_device(name, tensor, device)

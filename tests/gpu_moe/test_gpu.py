@@ -8,6 +8,7 @@ from moekit.golden import loader
 from moekit.golden.compare import EXACT, assert_close
 from moekit.golden.gpu_moe import CASES, sort_slots, with_gradients
 from moekit.kernels import Router, dispatch, moe_experts
+from moekit.kernels.gpu_moe.cuda import _library
 from moekit.kernels.gpu_moe.cuda._library import LIBRARY
 from tests.gpu_moe import layers, module_suite, suites
 from tests.gpu_moe.layers import assert_right, assert_same_bits, infer, random_layer, train
@@ -40,6 +41,7 @@ def no_syncs():
 
 def test_the_cuda_library_is_built():
     assert LIBRARY.is_built(), "without it, the tests below would only try the fallbacks"
+    assert LIBRARY.query("probe", 0).arch >= 80
 
 
 @needs_hopper
@@ -114,14 +116,14 @@ def test_decode_refuses_gradients():
 
 
 def test_without_the_cuda_library(monkeypatch, no_syncs):
-    monkeypatch.setattr(LIBRARY, "_functions", {})
+    monkeypatch.setattr(_library, "_capability", lambda device: 0)
     arrays = random_layer(33, 3, 2, 64, 64, routing="holes")
     results = no_syncs(train, on_gpu(arrays), backend="triton")
     assert_right(results, with_gradients(**arrays), BF16)
 
 
 def test_a_cuda_error_is_raised_and_does_not_linger(monkeypatch):
-    arguments = dict.fromkeys(["expert_ids", "table", "scratch"])
+    arguments = dict.fromkeys(["expert_ids", "table", "scratch"], 0)
     arguments |= {"id_bytes": 4, "slots": 0, "top_k": 1, "experts": 1}
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0)
     with pytest.raises(RuntimeError, match="dispatch failed: invalid device"):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moekit.kernels.base.cuda.library import address
 from moekit.kernels.formats import ACTIVATIONS, DTYPE_CODES
 from moekit.kernels.gpu_moe._routing import Routing
 from moekit.kernels.gpu_moe.cuda import _library
@@ -23,14 +24,15 @@ def up(
     x, gate_up, bias = dense(x), dense(gate_up), None if bias is None else dense(bias)
     experts, width, hidden_size = gate_up.shape
     slots = routing.slots
-    hidden, pre = x.new_empty(slots, width // 2), x.new_empty(slots if keep else 0, width)
+    hidden, pre = x.new_empty(slots, width // 2), x.new_empty(slots, width) if keep else None
     LIBRARY.call(
-        "up", x.get_device(), x=x, gate_up=gate_up, bias=bias, hidden=hidden,
-        pre=pre if keep else None, table=routing.table, dtype=DTYPE_CODES[x.dtype],
-        activation=ACTIVATIONS[activation].code, slots=slots, experts=experts,
-        hidden_size=hidden_size, width=width // 2,
+        "up", x.get_device(), x=x.data_ptr(), gate_up=gate_up.data_ptr(), bias=address(bias),
+        hidden=hidden.data_ptr(), pre=address(pre), table=routing.table.data_ptr(),
+        dtype=DTYPE_CODES[x.dtype], activation=ACTIVATIONS[activation].code, slots=slots,
+        experts=experts, hidden_size=hidden_size, width=width // 2,
     )  # fmt: skip
-    return hidden, pre
+    # The empty tensor is made after the launch, so that the GPU does not wait for it.
+    return hidden, x.new_empty(0, width) if pre is None else pre
 
 
 def project(
@@ -41,8 +43,9 @@ def project(
     width = weights.shape[1 if transpose else 2]
     result = inputs.new_empty(slots, width)
     LIBRARY.call(
-        "project", inputs.get_device(), inputs=inputs, weights=weights, bias=bias, result=result,
-        table=routing.table, dtype=DTYPE_CODES[inputs.dtype], transpose=transpose, slots=slots,
+        "project", inputs.get_device(), inputs=inputs.data_ptr(), weights=weights.data_ptr(),
+        bias=address(bias), result=result.data_ptr(), table=routing.table.data_ptr(),
+        dtype=DTYPE_CODES[inputs.dtype], transpose=transpose, slots=slots,
         experts=routing.num_experts, depth=depth, width=width,
     )  # fmt: skip
     return result
@@ -58,8 +61,10 @@ def activation_grad(
     partial_dots = pre.new_empty(-(-width // _TILE_COLUMNS), slots, dtype=torch.float32)
     d_weights = torch.empty_like(weights)
     LIBRARY.call(
-        "activation_grad", dy.get_device(), dy=dy, down=down, weights=weights, d_weights=d_weights,
-        pre=pre, d_pre=d_pre, weighted=weighted, partial_dots=partial_dots, table=routing.table,
+        "activation_grad", dy.get_device(), dy=dy.data_ptr(), down=down.data_ptr(),
+        weights=weights.data_ptr(), d_weights=d_weights.data_ptr(), pre=pre.data_ptr(),
+        d_pre=d_pre.data_ptr(), weighted=weighted.data_ptr(), partial_dots=partial_dots.data_ptr(),
+        table=routing.table.data_ptr(),
         dtype=DTYPE_CODES[dy.dtype], weights_dtype=DTYPE_CODES[weights.dtype], slots=slots,
         activation=ACTIVATIONS[activation].code, experts=experts, hidden_size=hidden_size,
         width=width,
@@ -72,8 +77,9 @@ def weight_grad(by_token: Tensor, by_row: Tensor, routing: Routing, transpose: b
     sizes = by_token.shape[1], by_row.shape[1]
     result = by_row.new_empty(routing.num_experts, *(sizes[::-1] if transpose else sizes))
     LIBRARY.call(
-        "weight_grad", by_row.get_device(), by_token=by_token, by_row=by_row, result=result,
-        table=routing.table, dtype=DTYPE_CODES[by_row.dtype], transpose=transpose,
-        slots=routing.slots, experts=routing.num_experts, token_width=sizes[0], row_width=sizes[1],
+        "weight_grad", by_row.get_device(), by_token=by_token.data_ptr(), by_row=by_row.data_ptr(),
+        result=result.data_ptr(), table=routing.table.data_ptr(), dtype=DTYPE_CODES[by_row.dtype],
+        transpose=transpose, slots=routing.slots, experts=routing.num_experts,
+        token_width=sizes[0], row_width=sizes[1],
     )  # fmt: skip
     return result

@@ -14,6 +14,7 @@ _VECTOR_BYTES = 16
 _ROWS = fields("by_token by_row by_slot table", ints="dtype slot_dtype tokens top_k experts width")
 LIBRARY = Library(
     Path(__file__).parents[1] / "libgpu_moe.so", gather=_ROWS, combine=_ROWS, row_dots=_ROWS,
+    probe=fields(ints="arch"),
     dispatch=fields("expert_ids table scratch", ints="id_bytes slots top_k experts"),
     decode=fields("x gate_up down gate_up_bias down_bias expert_ids weights hidden y",
         ints="dtype weights_dtype activation id_bytes tokens top_k experts hidden_size width"),
@@ -31,13 +32,15 @@ LIBRARY = Library(
 
 @functools.cache
 def _capability(device: int) -> int:
-    major, minor = torch.cuda.get_device_capability(device) if LIBRARY.is_built() else (0, 0)
+    if LIBRARY.declines(lambda: LIBRARY.query("probe", device)):
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
 
 @torch.compiler.assume_constant_result
 def capability(device: int) -> int:
-    """The GPU's compute capability, or 0 without the CUDA library."""
+    """The GPU's compute capability, or 0 if the CUDA library is absent or cannot run there."""
     return _capability(device)
 
 
@@ -46,7 +49,7 @@ def declines(gate_up: Tensor, down: Tensor, is_named: bool) -> str | None:
     if not down.is_cuda or down.dtype == torch.float32:
         return "needs bf16 or fp16 CUDA tensors"
     if not capability(down.get_device()):
-        return "needs moekit built with nvcc"
+        return "needs moekit built with nvcc, for this GPU and its driver"
     _, hidden, width = down.shape
     if hidden % 8 or width % 16:
         return "needs H a multiple of 8 and I a multiple of 16"

@@ -121,8 +121,20 @@ struct DispatchCall {
   }
 };
 
+// Loads a kernel, which fails if the driver is too old or the library has no code for the GPU.
+struct ProbeCall {
+  int arch;
+
+  void run(int, cudaStream_t) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, place_kernel));
+    arch = attributes.binaryVersion;
+  }
+};
+
 }  // namespace
 
+MOEKIT_EXPORT(probe, ProbeCall, arch)
 MOEKIT_EXPORT(dispatch, DispatchCall, expert_ids, table, scratch, id_bytes, slots, top_k, experts)
 
 }  // namespace moekit

@@ -45,6 +45,9 @@ __device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& s
   Sums sums;
   while (true) {
     await(ring);
+    // Racecheck may report this read against the producer's next write to the same place. They are
+    // ordered: the `__syncwarp` below puts every lane's read before the warp's `release`, and the
+    // producer writes only after its wait for that stage's `empty` barrier, which needs all warps.
     const Tile next = shared.tiles[ring.stage];
     const Tile tile{uniform(next.expert),
                     uniform(next.start),

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moekit.kernels.base.cuda.library import Library, fields
+from moekit.kernels.base.cuda.library import Library, address, fields
 from moekit.kernels.formats import DTYPE_CODES
 from moekit.kernels.sparse_kv._selection import NativeSelection, Selection
 from moekit.kernels.sparse_kv.hopper._plan import Plan, quickest
@@ -36,7 +36,7 @@ LIBRARY = Library(
 def _resident_clusters(device: int) -> dict[int, int]:
     """How many clusters of each size the device runs at once."""
     sizes = range(1, _MAX_CLUSTER + 1)
-    calls = [LIBRARY.call("resident_clusters", device, cluster=size, count=0) for size in sizes]
+    calls = [LIBRARY.query("resident_clusters", device, cluster=size) for size in sizes]
     return {call.cluster: call.count for call in calls if call.count}
 
 
@@ -44,13 +44,7 @@ def _resident_clusters(device: int) -> dict[int, int]:
 def _device_declines(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
         return "needs a GPU of compute capability 9.0"
-    if not LIBRARY.is_built():
-        return "was not built: install moekit where nvcc is present"
-    try:
-        _resident_clusters(device.index)
-    except RuntimeError as error:  # Such as a driver older than the nvcc that built the library.
-        return f"cannot start: {error}"
-    return None
+    return LIBRARY.declines(lambda: _resident_clusters(device.index))
 
 
 def _segment_rows(selection: Selection) -> int:
@@ -84,7 +78,7 @@ def attend(q: Tensor, selection: Selection, scale: float, plan: Plan | None = No
     if q.data_ptr() % _ALIGNMENT:
         q = q.clone()
     batch, queries, heads, _ = q.shape
-    device, group = q.device.index, heads // selection.kv_heads
+    device, group = q.get_device(), heads // selection.kv_heads
     segment_rows = _segment_rows(selection)
     tile_segments = _TILE_ROWS // segment_rows
     tiles = math.ceil(selection.rows_per_head / _TILE_ROWS)
@@ -100,8 +94,9 @@ def attend(q: Tensor, selection: Selection, scale: float, plan: Plan | None = No
         log_sum = partial.new_empty(partial.shape[:2])
     latent, rope = selection.kv_cache, selection.rope_cache
     LIBRARY.call(
-        "attend", device, selection=selection.native(), q=q, latent=latent, rope=rope, out=out,
-        partial=partial, log_sum=log_sum, latent_stride=latent.stride(0),
+        "attend", device, selection=bytes(selection.native()), q=q.data_ptr(),
+        latent=latent.data_ptr(), rope=rope.data_ptr(), out=out.data_ptr(),
+        partial=address(partial), log_sum=address(log_sum), latent_stride=latent.stride(0),
         rope_stride=rope.stride(0), group=group, block_heads=min(block_heads, group),
         segment_rows=segment_rows, split_segments=split_segments, cluster=cluster,
         clusters=clusters, dtype=DTYPE_CODES[q.dtype], scale_log2=scale * math.log2(math.e),
