@@ -3,22 +3,42 @@
 Each runs in its own process, is judged against float32 logits, and is then timed in turns.
 """
 
+import concurrent.futures
+import functools
+import importlib.util
 import itertools
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
 from moekit import _cli
-from moekit.bench.harness import display, machine, options, timing
+from moekit.bench.harness import ceilings, display, machine, options, timing
+from moekit.bench.harness.runner import Runner
 from moekit.bench.harness.schema import OURS
 from moekit.bench.models import real_model, tables
-from moekit.bench.models.loaded import Text
-from moekit.bench.models.speed import Models, PhaseRunner
-from moekit.bench.models.worker import EngineFailed
+from moekit.bench.models.loaded import LoadedModel, Reference
+from moekit.bench.models.speed import Models, decode_case
+from moekit.bench.models.worker import Case, EngineFailed
 from moekit.bench.peers import llama_cpp
+from moekit.bench.shapes import MODEL_SHAPES
 
-_MODEL = flags.DEFINE_string("model", real_model.DEFAULT_MODEL, "A Hugging Face name or a folder.")
+if TYPE_CHECKING:
+    from moekit.bench.models.subject import Subject
+
+_MODEL = flags.DEFINE_string(
+    "model",
+    real_model.DEFAULT_MODEL,
+    "A Hugging Face name, a folder, a packed folder or a .gguf file.",
+)
+_GGUF = flags.DEFINE_string("gguf_file", None, "A GGUF file with the weights of --model.")
+_SHAPE = flags.DEFINE_enum("shape", None, list(MODEL_SHAPES), "Run a random model of these sizes.")
+_LAYERS = flags.DEFINE_integer("layers", None, "The random model's layers.", lower_bound=1)
 _formats = options.define_formats()
+_DENSE = flags.DEFINE_list(
+    "dense_format", "exact", "exact, int8 or int4: one for all of --quant_mode, or one for each."
+)
 _DTYPE = flags.DEFINE_list("dtype", "float32", "Types for all but moekit's experts.")
 _STOCK_DTYPE = flags.DEFINE_list("stock_dtype", "bfloat16,float32", "Types that stock may run in.")
 _PEERS = flags.DEFINE_list("peers", "transformers,llama_cpp", "transformers, llama_cpp, or none.")
@@ -26,8 +46,10 @@ _BUILD = flags.DEFINE_bool("build_llama_cpp", False, "Download and build llama.c
 _PROMPT = flags.DEFINE_integer("prompt_tokens", 512, "Tokens to prefill.", lower_bound=1)
 _DECODE = flags.DEFINE_integer("decode_tokens", 32, "Tokens to decode.", lower_bound=1)
 _DECODE_CONTEXT = flags.DEFINE_integer(
-    "decode_context", 128, "Tokens before the decoded ones.", lower_bound=1
+    "decode_context", 128, "Tokens before the decoded ones.", lower_bound=0
 )
+_DEPTH = flags.DEFINE_list("depth", "", "Several values of --decode_context, which may include 0.")
+_BATCH = flags.DEFINE_list("batch", "1", "Sequences to decode at once.")
 _QUALITY = flags.DEFINE_integer(
     "quality_tokens", 2048, "Tokens to judge on, in sequences of 256.", lower_bound=1
 )
@@ -45,73 +67,159 @@ _SEQUENCE_TOKENS = 256
 _ENGINES = "moekit.bench.models.engines"
 
 
-def _text(model: real_model.RealModel) -> Text:
-    path = Path(_TEXT.value) if _TEXT.value else real_model.SAMPLE_TEXT
-    context, end = _DECODE_CONTEXT.value, _DECODE_CONTEXT.value + _DECODE.value
-    longest = max(_PROMPT.value, end)
-    (tokens,) = model.sequences(path, longest, longest).tolist()
-    sequences = model.sequences(path, _QUALITY.value, _SEQUENCE_TOKENS).tolist()
-    return Text(tokens[: _PROMPT.value], tokens[:context], tokens[context:end], sequences)
+def _given(name: str) -> bool:
+    return bool(flags.FLAGS[name].present)
 
 
-def _load_llama_cpp(models: Models, formats: list[str], threads: int) -> None:
-    from moekit.kernels.checkpoints import Files
+def _format_pairs() -> list[tuple[str, str]]:
+    """The experts' and the dense layers' formats. A list of one goes with all of the other."""
+    _formats()
+    options.choices(_DENSE, ("exact", "int8", "int4"))
+    experts, dense = flags.FLAGS["quant_mode"].value, _DENSE.value
+    if 1 in (len(experts), len(dense)):
+        return list(dict.fromkeys(itertools.product(experts, dense)))
+    if len(experts) != len(dense):
+        raise _cli.UsageError(
+            f"--quant_mode has {len(experts)} formats and --dense_format {len(dense)}: give as "
+            "many of each, or just one of either"
+        )
+    return list(dict.fromkeys(zip(experts, dense, strict=True)))
 
-    target = _ISA.value
-    try:
-        if not llama_cpp.library_path(target).exists():
+
+def _refuse_conflicts() -> None:
+    for name in ("model", "gguf_file", "text") if _SHAPE.value else ():
+        if _given(name):
+            raise _cli.UsageError(f"--shape makes a random model, so it takes no --{name}")
+    if _LAYERS.value and not _SHAPE.value:
+        raise _cli.UsageError("--layers needs --shape")
+    if _DEPTH.value and _given("decode_context"):
+        raise _cli.UsageError("give either --depth or --decode_context")
+
+
+def _subject() -> "Subject":
+    if importlib.util.find_spec("transformers") is None:
+        raise _cli.UsageError("this benchmark needs transformers, from moekit's models extra")
+    if _SHAPE.value:
+        from moekit.bench.models.random_model import RandomModel
+
+        shape = MODEL_SHAPES[_SHAPE.value]
+        return RandomModel(_SHAPE.value, shape.with_layers(_LAYERS.value or shape.layers))
+    from moekit.bench.models.subject import Checkpoint
+
+    text = Path(_TEXT.value or real_model.SAMPLE_TEXT)
+    return Checkpoint(_MODEL.value, _GGUF.value, text, _formats())
+
+
+def _references(subject: "Subject", depths: list[int], batches: list[int]) -> dict[Case, Reference]:
+    """Each case, beginning with prefill."""
+    text, judged = subject.text(), _QUALITY.value
+    if judged > _SEQUENCE_TOKENS and judged % _SEQUENCE_TOKENS:
+        raise _cli.UsageError(f"{judged} tokens do not fill whole sequences of {_SEQUENCE_TOKENS}")
+    if len(text) < (needed := max(judged, _PROMPT.value)):
+        raise _cli.UsageError(f"{needed} tokens are needed, but the text has only {len(text)}")
+    sequences = [
+        text[:judged][i : i + _SEQUENCE_TOKENS] for i in range(0, judged, _SEQUENCE_TOKENS)
+    ]
+    prefill = Case("prefill", (tuple(text[: _PROMPT.value]),))
+    references: dict[Case, Reference] = {prefill: [(s, subject.logits((), s)) for s in sequences]}
+    for depth, batch in itertools.product(depths, batches):
+        case = decode_case(text, depth, batch, _DECODE.value)
+        references[case] = [(case.rows[-1], subject.logits(case.context, case.rows[-1])[1:])]
+    subject.forget_reference()
+    return references
+
+
+def _start_ours(models: Models, threads: int) -> list[LoadedModel]:
+    packed = not _SHAPE.value and Path(_MODEL.value, "moekit.json").expanduser().is_file()
+    pairs: list[tuple[str | None, str]] = [*_format_pairs()]
+    if packed and not _given("quant_mode"):  # It has a format of its own.
+        pairs = [(None, dense) for dense in dict.fromkeys(_DENSE.value)]
+    ours = []
+    for (format, dense), dtype in itertools.product(pairs, options.choices(_DTYPE, _DTYPES)):
+        # Records of exact dense layers have no key for them, as they had none in version 0.1.0.
+        settings = {"format": format or "packed", "dtype": dtype}
+        settings |= {} if dense == "exact" else {"dense_format": dense}
+        how = {"format": format, "dense_format": dense, "dtype": dtype, "threads": threads}
+        ours.append(models.start(OURS, format, settings, f"{_ENGINES}:Moekit", **how))
+    return ours
+
+
+def _start_llama_cpp(models: Models, threads: int, sequences: int) -> list[LoadedModel]:
+    if not llama_cpp.library_path(_ISA.value).exists():
+        try:
             if not _BUILD.value:
                 raise _cli.UsageError("not built; add --build_llama_cpp, which takes minutes once")
-            llama_cpp.build(target)
-        formats = [format for format in formats if format in llama_cpp.TYPES]
-        paths = llama_cpp.gguf_files(Files.find(_MODEL.value, None).folder, formats, target)
-    except _cli.UsageError as error:
-        models.skip("llama.cpp", f"llama.cpp: {error}")
-        return
-    text = models.text
-    longest = max(len(text.prompt) + 2, len(text.context + text.decoded), _SEQUENCE_TOKENS)
-    for format, path in paths.items():
-        settings, engine = {"type": llama_cpp.TYPES[format]}, f"{llama_cpp.__name__}:LlamaCpp"
-        how = {"path": path, "target": target, "threads": threads, "max_tokens": longest}
-        models.keep_fastest(models.load("llama.cpp", format, settings, engine, how))
+            llama_cpp.build(_ISA.value)
+        except _cli.UsageError as error:
+            models.skip("llama.cpp", f"llama.cpp: {error}")
+            return []
+    types: dict[str | None, str] = {
+        f: llama_cpp.TYPES[f] for f in _formats() if f in llama_cpp.TYPES
+    }
+    if _GGUF.value or _MODEL.value.endswith(".gguf"):
+        types = {None: Path(_GGUF.value or _MODEL.value).name}
+    engine = f"{llama_cpp.__name__}:LlamaCpp"
+    how = {"target": _ISA.value, "threads": threads, "sequences": sequences}
+    return [models.start("llama.cpp", f, {"type": t}, engine, **how) for f, t in types.items()]
+
+
+def _run(models: Models, runner: Runner) -> None:
+    from moekit.kernels import CpuPool
+
+    started, threads = time.perf_counter(), _THREADS.value or machine.usable_cpus()
+    peers = options.choices(_PEERS, ("transformers", "llama_cpp", "none"))
+    depths = options.integers(_DEPTH, minimum=0) or [_DECODE_CONTEXT.value]
+    batches, stock_dtypes = options.integers(_BATCH), options.choices(_STOCK_DTYPE, _DTYPES)
+    ours, stock = _start_ours(models, threads), []
+    if "transformers" in peers and (_given("peers") or not _SHAPE.value):
+        for dtype in stock_dtypes:
+            how = {"dtype": dtype, "threads": threads}
+            stock.append(
+                models.start("transformers", dtype, {"dtype": dtype}, f"{_ENGINES}:Stock", **how)
+            )
+    llamas = _start_llama_cpp(models, threads, max(batches)) if "llama_cpp" in peers else []
+
+    def reached(step: str) -> None:
+        display.note(f"{step} after {time.perf_counter() - started:.0f} s")
+
+    subject = _subject()
+    # llama.cpp's files are written while torch computes the reference.
+    with concurrent.futures.ThreadPoolExecutor(1) as writer:
+        files = [writer.submit(subject.for_llama_cpp, m.format, _ISA.value) for m in llamas]
+        references = _references(subject, depths, batches)
+        sources = [subject.for_moekit(model.format) for model in ours]
+    reached("the files and the float32 logits are ready")
+    cases = list(references)
+    models.load(stock, subject.for_transformers, cases)
+    for model, file in zip(llamas, files, strict=True):
+        models.load([model], file.result, cases)
+    reached("the peers are ready")
+    for model, source in zip(ours, sources, strict=True):
+        models.load([model], functools.partial(dict, source), cases)
+    if _REOPEN.value and not subject.packed:
+        models.reopen()
+    reached("moekit is ready")
+
+    print(f"{subject.name}, {threads} threads\n")
+    shared = {"model": subject.name, "threads": threads, "isa": _ISA.value}
+    probes = ceilings.cpu_read(CpuPool(threads))
+    for case, records in models.run(runner, shared, references, subject.kl_limit, probes):
+        if records:
+            print(tables.speed(case.label, records), end="\n\n", flush=True)
+    print(tables.loading(runner.records))
+    reached("done")
 
 
 def main(argv: list[str]) -> None:
     options.refuse_arguments(argv)
-    formats = _formats()
-    peers = options.choices(_PEERS, ("transformers", "llama_cpp", "none"))
-    stock_dtypes = options.choices(_STOCK_DTYPE, _DTYPES)
-    dtypes, threads = options.choices(_DTYPE, _DTYPES), _THREADS.value or machine.usable_cpus()
-    runner = PhaseRunner("model", _output(), _schedule())
-    model = real_model.RealModel(_MODEL.value)
-    text = _text(model)
-    display.note("computing the float32 logits ...")
-    reference = text.reference(model)
-    del model
-
-    common = {"model": _MODEL.value, "threads": threads}
-    case = {**common, "isa": _ISA.value, "decode_context": len(text.context)}
+    _refuse_conflicts()
+    runner = Runner("model", _output(), _schedule())
     try:
-        with Models(text, _ISA.value) as models:
-            stock = []
-            for dtype in stock_dtypes if "transformers" in peers else ():
-                settings, engine = {"dtype": dtype}, f"{_ENGINES}:Stock"
-                stock += models.load("transformers", dtype, settings, engine, common | settings)
-            models.keep_fastest(stock)
-            if "llama_cpp" in peers:
-                _load_llama_cpp(models, formats, threads)
-            for format, dtype in itertools.product(formats, dtypes):
-                settings, engine = {"format": format, "dtype": dtype}, f"{_ENGINES}:Moekit"
-                models.keep_fastest(models.load(OURS, format, settings, engine, common | settings))
-            records = models.run(runner, case, reference, _REOPEN.value)
+        with Models(_ISA.value) as models:
+            _run(models, runner)
     except EngineFailed as error:
-        raise _cli.UsageError(f"cannot run --model={_MODEL.value}: {error}") from error
-    print(
-        f"{_MODEL.value}, {threads} threads: prefill of {len(text.prompt)} tokens, judged on "
-        f"{_QUALITY.value}; decode of {len(text.decoded)} after {len(text.context)}\n"
-    )
-    print(tables.report(records))
-    for record in records:
+        raise _cli.UsageError(f"cannot run the model: {error}") from error
+    for record in runner.records:
         if record["status"] == "wrong" and record["implementation"] == OURS:
             raise _cli.WrongResult(f"{record['reason']}, so it strayed too far from float32")
 

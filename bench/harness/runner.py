@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from moekit._cli import WrongResult
-from moekit.bench.harness import ceilings
+from moekit.bench.harness import ceilings, display
 from moekit.bench.harness.devices import Device
 from moekit.bench.harness.records import Recorder
 from moekit.bench.harness.schema import OURS, Record, Status
@@ -20,6 +20,7 @@ from moekit.golden.compare import Comparison
 OUT_OF_MEMORY = "out of memory"
 # A trial is short and noisy, so the second fastest variant is timed in full too if it is close.
 _SHORTLIST, _SHORTLIST_MARGIN = 2, 1.15
+_LARGE_SPREAD = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Runner:
         annotate(checked)
         records = [self._record(case, item) for item in checked]
         self.records += records
+        _warn_of_spreads(records)
         return records
 
     def finish(self) -> None:
@@ -171,4 +173,14 @@ class Runner:
             error=item.verdict.error,
             ceilings=item.ceilings,
             extra={**item.verdict.extra, **item.extra},
+        )
+
+
+def _warn_of_spreads(records: Sequence[Record]) -> None:
+    worst = max(records, key=lambda record: record.get("spread") or 0, default=None)
+    if worst and (worst.get("spread") or 0) > _LARGE_SPREAD:
+        display.note(
+            f"warning: the times of {worst['implementation']} in {worst['test_name']} have a "
+            f"spread of {worst['spread']:.0%}, so ratios in this case mean little: run it again "
+            "on a quieter machine"
         )

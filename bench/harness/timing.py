@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from moekit.bench.harness.devices import Device
 from moekit.bench.harness.display import progress
@@ -24,12 +24,16 @@ _IDLE_WINDOWS = 20
 
 @dataclasses.dataclass(frozen=True)
 class TimedCall:
-    """`before_call` runs, untimed, before every call. `turn` surrounds each run of calls."""
+    """`before_call` runs, untimed, before every call. `turn` surrounds each run of calls.
+
+    A call that `times_itself` returns the seconds to count.
+    """
 
     call: Callable[[], object]
     before_call: Callable[[], object] = lambda: None
     turn: Callable[[], AbstractContextManager[object]] = nullcontext
     cuda_graph: bool = False
+    times_itself: bool = False
 
 
 Contender = TimedCall  # Its name in version 0.1.0.
@@ -133,4 +137,4 @@ class _Sampler:
         if self._schedule.cold_cache:
             self._device.evict_cache()
         self._set_up_seconds = time.perf_counter() - start
-        return clock(self._call)
+        return cast(float, self._call()) if self._timed.times_itself else clock(self._call)

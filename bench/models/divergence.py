@@ -29,3 +29,9 @@ def summarize(
         summary[name] = float(values.mean())
         summary[f"{name}_standard_error"] = standard_error([float(run.mean()) for run in runs])
     return summary
+
+
+def exceeds(kl: torch.Tensor, limit: float) -> bool:
+    """Whether the tokens' mean is not finite, or is over `limit` by two standard errors."""
+    margin = 2 * (standard_error(kl.tolist()) or 0) if kl.isfinite().all() else torch.nan
+    return not float(kl.mean()) - margin <= limit

@@ -1,143 +1,164 @@
-"""A transformers model as an engine: stock, or from `load_model`."""
+"""A transformers model as an engine: stock, or from `load_model`. Both run through `generate`."""
 
-import contextlib
-import functools
-import statistics
+import copy
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
+import transformers.modeling_utils  # Slow, and no part of the time to load a model.
 
 from moekit.bench.harness import machine
-from moekit.bench.harness.devices import Device
-from moekit.bench.models.worker import Engine
+from moekit.bench.models.worker import Case, Engine, Variant
+
+
+class _Script(transformers.LogitsProcessor):
+    """Notes when each step's logits arrive, and makes the next token of each row the likeliest."""
+
+    def __init__(self, rows: Sequence[Sequence[int]], logits: list[np.ndarray] | None) -> None:
+        self._following = torch.tensor(rows).roll(-1, 1).split(1, 1)
+        self._logits = logits
+        self.times: list[float] = []
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        step = len(self.times)
+        self.times.append(time.perf_counter())
+        if step and self._logits is not None:
+            self._logits.append(scores[-1].numpy().copy())
+        return scores.scatter_(1, self._following[step], torch.inf)
+
+
+def _tensors(layer: Any) -> list[torch.Tensor]:
+    """A cache layer's keys and values. A recurrent layer has none."""
+    found = (getattr(layer, name, None) for name in ("keys", "values"))
+    return [tensor for tensor in found if tensor is not None]
+
+
+def _sequence_bytes(layer: Any) -> int:
+    paged = getattr(layer, "paged", None)  # It may store a narrower type than it gives.
+    return sum(
+        t[0].numel() * (t if paged is None else paged).dtype.itemsize for t in _tensors(layer)
+    )
 
 
 class _TorchEngine(Engine):
-    def __init__(self, model: str, dtype: str, threads: int) -> None:
+    def __init__(self, dtype: str, threads: int) -> None:
         torch.set_num_threads(threads)
         transformers.logging.disable_progress_bar()
-        self._name, self._dtype, self._device = model, getattr(torch, dtype), Device()
-        config = transformers.AutoConfig.from_pretrained(model)
-        self._class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # Imports its code.
+        self._dtype = getattr(torch, dtype)
         self._model: Any = None
-        self._cache: Any = None
+        self._context: tuple[int, ...] = ()
+        self._filled: dict[tuple[int, ...], Any] = {(): None}  # The cache after each context.
+        self._cache_bytes = 0
 
-    @torch.inference_mode()
-    def run(self, tokens: Sequence[int], *, restart: bool, outputs: int = 1) -> torch.Tensor:
-        result = self._model(
-            torch.tensor([tokens]),
-            past_key_values=None if restart else self._cache,
-            use_cache=True,
-            logits_to_keep=outputs,
-        )
-        self._cache = result.past_key_values
-        logits: torch.Tensor = result.logits[0]
+    def _start(self, model: Any) -> None:
+        # A checkpoint's own settings could sample, penalise or stop early.
+        model.generation_config = transformers.GenerationConfig(do_sample=False)
+        self._model = model
+        self._generate([[0]], 1)
+
+    def select(self, case: Case, variant: Variant) -> None:
+        self._context = case.context
+        if case.context not in self._filled:
+            self._filled[case.context] = self._generate([case.context], 1)
+
+    def prefill_seconds(self, tokens: Sequence[int]) -> float:
+        start = time.perf_counter()
+        self._generate([tokens], 1)
+        return time.perf_counter() - start
+
+    @torch.no_grad()
+    def prefill_logits(self, tokens: Sequence[int]) -> np.ndarray:
+        logits: np.ndarray = self._model(torch.tensor([tokens])).logits[0].float().numpy()
         return logits
 
-    def as_numpy(self, logits: torch.Tensor) -> np.ndarray:
-        return logits.float().numpy()
+    def decode(self, rows: Sequence[Sequence[int]], logits: list[np.ndarray] | None) -> float:
+        cache, script = copy.deepcopy(self._filled[self._context]), _Script(rows, logits)
+        if cache is not None and len(rows) > 1:
+            # Paged copies would share their memory. Reading a layer's tensors makes them plain.
+            for layer in cache.layers:
+                _tensors(layer)
+            cache.batch_repeat_interleave(len(rows))
+        prompts = [(*self._context, row[0]) for row in rows]
+        options = {} if cache is None else {"past_key_values": cache}
+        cache = self._generate(prompts, len(rows[0]), logits_processor=[script], **options)
+        self._cache_bytes = sum(map(_sequence_bytes, cache.layers))
+        return script.times[-1] - script.times[0]
 
-    def profile(self, context: list[int], tokens: list[int], rounds: int) -> dict[str, float]:
-        """The shares of experts and linear layers, and the experts' time over their time alone.
+    def token_bytes(self) -> float:
+        model = self._model
+        top_k = model.config.get_text_config().num_experts_per_tok
+        read = (m for m in model.modules() if not isinstance(m, torch.nn.Embedding))
+        return self._cache_bytes + sum(self._bytes(module, top_k) for module in read)
 
-        With no `context` the tokens are prefilled, and otherwise decoded after it.
-        """
-        samples = []
-        for _ in range(rounds):
-            if context:
-                self.prefill(context)
-            phase = self.decode if context else self.prefill
-            with self._clocked() as (seconds, expert_calls):
-                seconds["total"] = self._device.wall_seconds(functools.partial(phase, tokens))
-            with torch.inference_mode():
-                seconds["experts_alone"] = self._device.wall_seconds(
-                    functools.partial(_replay, expert_calls)
-                )
-            samples.append(seconds)
-        median = {part: statistics.median(s[part] for s in samples) for part in samples[0]}
-        shares = {f"{part}_share": median[part] / median["total"] for part in ("experts", "linear")}
-        return {**shares, "experts_time_over_alone": median["experts"] / median["experts_alone"]}
+    def _bytes(self, module: Any, top_k: int) -> float:
+        """What a token reads of the module itself, without its children."""
+        size = sum(parameter.nbytes for parameter in module.parameters(recurse=False))
+        return float(size * top_k / module.num_experts if hasattr(module, "has_gate") else size)
 
-    @contextlib.contextmanager
-    def _clocked(self) -> Iterator[tuple[dict[str, float], list[Any]]]:
-        seconds, expert_calls = {"experts": 0.0, "linear": 0.0}, []
-
-        # Module hooks would add more to the time than this does.
-        def clocked(part: str, forward: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*arguments: Any) -> Any:
-                start = time.perf_counter()
-                result = forward(*arguments)
-                seconds[part] += time.perf_counter() - start
-                if part == "experts":
-                    expert_calls.append((forward, arguments))
-                return result
-
-            return call
-
-        parts = {
-            module: "linear" if isinstance(module, torch.nn.Linear) else "experts"
-            for name, module in self._model.named_modules()
-            if isinstance(module, torch.nn.Linear) or name.endswith(".experts")
-        }
-        for module, part in parts.items():
-            module.forward = clocked(part, module.forward)
-        try:
-            yield seconds, expert_calls
-        finally:
-            for module in parts:
-                del module.forward
-
-
-def _replay(calls: Sequence[Any]) -> None:
-    for forward, arguments in calls:
-        forward(*arguments)
+    def _generate(self, prompts: Sequence[Sequence[int]], tokens: int, **options: Any) -> Any:
+        """Returns the cache."""
+        ids = torch.tensor(prompts)
+        options |= {"max_new_tokens": tokens, "return_dict_in_generate": True}
+        result = self._model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        return result.past_key_values
 
 
 class Stock(_TorchEngine):
-    # batched_mm copies an expert's weights for every token, which a prompt cannot afford.
-    variants: ClassVar[Mapping[str, Sequence[str]]] = {
-        "prefill": ["grouped_mm", "eager"],
-        "decode": ["grouped_mm", "eager", "batched_mm"],
-    }
+    def load(self, source: str) -> None:
+        self._start(transformers.AutoModelForCausalLM.from_pretrained(source, dtype=self._dtype))
 
-    def load(self) -> None:
-        self._model = self._class.from_pretrained(self._name, dtype=self._dtype)
+    def settings(self, case: Case) -> Mapping[str, Sequence[str]]:
+        # batched_mm copies an expert's weights for every token, which a prompt cannot afford.
+        return {"experts": ["grouped_mm", "eager", *["batched_mm"] * (case.phase == "decode")]}
 
-    def select(self, variant: str) -> None:
-        self._model.set_experts_implementation(variant)
-
-    def prefill(self, tokens: Sequence[int]) -> None:
-        selected = self._model.config._experts_implementation
-        if selected != "batched_mm":
-            return super().prefill(tokens)
-        self.select("grouped_mm")
-        super().prefill(tokens)
-        self.select(selected)
+    def select(self, case: Case, variant: Variant) -> None:
+        self._model.set_experts_implementation("grouped_mm")
+        super().select(case, variant)
+        self._model.set_experts_implementation(variant["experts"])
 
 
 class Moekit(_TorchEngine):
-    def __init__(self, format: str, threads: int, **options: Any) -> None:
+    def __init__(self, format: str | None, dense_format: str, dtype: str, threads: int) -> None:
         from moekit.kernels import CpuPool, load_model
 
-        super().__init__(threads=threads, **options)
-        self._format, self._pool = format, CpuPool(threads)
-        self._load = lambda name: load_model(name, format, self._dtype, pool=self._pool)
+        super().__init__(dtype, threads)
+        self._load_model = load_model
+        self._options: dict[str, Any] = {"format": format, "pool": CpuPool(threads)}
+        if dense_format != "exact":
+            self._options["dense_format"] = dense_format
 
-    def load(self) -> None:
-        self._model = self._load(self._name)
+    def load(self, source: Mapping[str, Any]) -> None:
+        """`source` has the arguments of `load_model` that name the files."""
+        self._model, self._source = None, source
+        self._start(self._load_model(**source, dtype=self._dtype, **self._options))
 
-    def seconds_to_reopen(self, token: int) -> float:
-        """Packs the model, and takes its place with the packed one."""
+    def formats(self) -> tuple[str, str]:
+        """Of the experts and of the dense layers, which a packed model decides for itself."""
+        modules = list(self._model.modules())
+        experts = next(m.cpu_layer.format for m in modules if hasattr(m, "cpu_layer"))
+        return experts, next((m.matrix.format for m in modules if hasattr(m, "matrix")), "exact")
+
+    def seconds_to_reopen(self) -> float:
+        """Packs the model, times loading that, and goes back to the checkpoint."""
         from moekit.kernels.models import pack_model
 
-        self._model = None
+        self._model, source = None, self._source
         machine.cache_dir().mkdir(parents=True, exist_ok=True)  # /tmp may be in memory.
         with tempfile.TemporaryDirectory(dir=machine.cache_dir()) as folder:
-            pack_model(self._name, folder, self._format, pool=self._pool)
-            self._name = folder
-            return self.seconds_to_first_logits(token)
+            pack_model(**source, destination=folder, **self._options)
+            seconds = self.seconds_to_load({"name_or_dir": folder})
+        self.load(source)
+        return seconds
+
+    def _bytes(self, module: Any, top_k: int) -> float:
+        from moekit.kernels.cpu_matmul import packed_bytes
+
+        if hasattr(module, "cpu_layer"):
+            return float(module.cpu_layer.nbytes * top_k / module.num_experts)
+        if hasattr(module, "matrix"):
+            return packed_bytes(module.matrix.format, *module.matrix.shape)
+        return super()._bytes(module, top_k)

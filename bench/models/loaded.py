@@ -1,115 +1,101 @@
-"""A model that an engine has loaded in its own process, and the text that it runs."""
+"""A model that an engine has loaded in its own process, and the check of its logits."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from moekit.bench.harness.runner import Implementation, Verdict
+from moekit.bench.harness import display
+from moekit.bench.harness.runner import Verdict
 from moekit.bench.harness.timing import TimedCall
 from moekit.bench.models import divergence
-from moekit.bench.models.real_model import RealModel
-from moekit.bench.models.worker import Worker
+from moekit.bench.models.worker import Case, Variant, Worker
 
-PHASES = ("prefill", "decode")
-# Several times what the formats cost a small model. A broken one has a KL of several nats.
-_WRONG_KL = {"int4": 0.5}
-_WRONG_KL_OTHERWISE = 0.05
+_TRIAL_TOKENS = 8
 
-# A phase -> the float32 logits of each sequence that it is judged on.
-Reference = dict[str, torch.Tensor]
-
-
-@dataclasses.dataclass(frozen=True)
-class Text:
-    """Every engine gets the same tokens, so none samples and all route alike."""
-
-    prompt: list[int]
-    context: list[int]
-    decoded: list[int]
-    sequences: list[list[int]]
-
-    def tokens(self, phase: str) -> list[int]:
-        return self.prompt if phase == "prefill" else self.decoded
-
-    def reference(self, model: RealModel) -> Reference:
-        sequences = model.logits(torch.tensor(self.sequences), model.float32_experts)
-        whole = model.logits(torch.tensor([self.context + self.decoded]), model.float32_experts)
-        return {"prefill": sequences, "decode": whole[:, len(self.context) :]}
+# Tokens that a case is judged on, each with the float32 logits after its judged ones.
+Reference = Sequence[tuple[Sequence[int], torch.Tensor]]
 
 
 @dataclasses.dataclass(eq=False)
 class LoadedModel:
     name: str
-    format: str
-    settings: dict[str, Any]
+    format: str | None
+    settings: dict[str, str]
     worker: Worker
-    text: Text
-    variants: dict[str, str] = dataclasses.field(default_factory=dict)  # The phases it runs in.
-    figures: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of both phases.
-    phases: dict[str, Implementation] = dataclasses.field(default_factory=dict)  # If it is right.
+    variants: dict[Case, Variant] = dataclasses.field(default_factory=dict)  # The cases it runs.
+    tried: dict[Case, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
+    figures: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of all cases.
 
-    def load(self) -> None:
+    @property
+    def label(self) -> str:
+        return label(self.name, self.settings)
+
+    def choose_variant(self, case: Case, has_rival: bool) -> float:
+        """Tries each setting's other values on the best variant so far, and returns its time."""
+        settings = self.worker.call("settings", case)
+        self.variants[case] = {name: values[0] for name, values in settings.items()}
+        if not settings and not has_rival:
+            return 0.0
+        display.note(f"{self.label}: trying settings for {case.label} ...")
+        best = self._trial(case, self.variants[case])
+        for name, values in settings.items():
+            for value in values[1:]:
+                variant = {**self.variants[case], name: value}
+                if (seconds := self._trial(case, variant)) < best:
+                    best, self.variants[case] = seconds, variant
+                elif name == "threads":  # Even fewer would be slower still.
+                    break
+        return best
+
+    def _trial(self, case: Case, variant: Variant) -> float:
         call = self.worker.call
-        self.figures["load_seconds"] = call("seconds_to_first_logits", self.text.prompt[0])
-        call("prefill", self.text.prompt)
-        call("decode", self.text.decoded[:2])
-        self.figures["peak_memory_bytes"] = call("peak_memory_bytes")
+        call("select", case, variant)
+        if case.phase == "prefill":
+            seconds = float(call("prefill_seconds", case.rows[0]))
+        else:
+            rows = [row[: _TRIAL_TOKENS + 1] for row in case.rows]
+            seconds = min(call("decode", rows, None) for _ in range(2))
+        self.tried.setdefault(case, []).append({**variant, "median_us": seconds * 1e6})
+        return seconds
 
-    def timed_call(self, phase: str, variant: str, trial: bool = False) -> TimedCall:
-        call, text = self.worker.call, self.text
+    def timed_call(self, case: Case) -> TimedCall:
+        call = self.worker.call
 
         @contextlib.contextmanager
         def turn() -> Iterator[None]:
-            call("select", variant)
+            call("select", case, self.variants[case])
             yield
 
-        if phase == "prefill":
-            return TimedCall(lambda: call("prefill", text.prompt), turn=turn)
-        context, decoded = (
-            (text.context[:8], text.decoded[:4]) if trial else (text.context, text.decoded)
-        )
-        return TimedCall(lambda: call("decode", decoded), lambda: call("prefill", context), turn)
+        def run() -> Any:
+            if case.phase == "prefill":
+                return call("prefill_seconds", case.rows[0])
+            return call("decode", case.rows, None)
 
-    def implementations(self, reference: Reference) -> list[Implementation]:
-        """One for each phase. A model that is wrong in either phase is timed in neither."""
-        limit, phases = _WRONG_KL.get(self.format, _WRONG_KL_OTHERWISE), {}
-        for phase, variant in self.variants.items():
-            quality = self._quality(phase, reference)
-            if quality["kl"] is None or not quality["kl"] <= limit:
-                problem = f"{phase} KL is {quality['kl']:.3g}, above {limit}"
-                problem = f"{label(self.name, self.settings)}: {problem}"
-                return [Implementation(self.name, Verdict(problem=problem))]
-            tokens = len(self.text.tokens(phase))
-            case = {"phase": phase, "tokens": tokens, "quant_mode": self.format}
-            call, verdict = self.timed_call(phase, variant), Verdict(extra=quality)
-            phases[phase] = Implementation(self.name, verdict, call, case, self.settings)
-        self.phases = phases
-        return list(phases.values())
+        return TimedCall(run, turn=turn, times_itself=True)
 
-    def profile(self, rounds: int) -> None:
-        """Adds where the time goes to each phase's record."""
-        for phase, item in self.phases.items():
-            self.worker.call("select", self.variants[phase])
-            context = self.text.context if phase == "decode" else []
-            item.extra.update(self.worker.call("profile", context, self.text.tokens(phase), rounds))
-
-    def _quality(self, phase: str, reference: Reference) -> dict[str, float | None]:
-        """Measures the phase's own kernels, in the variant that will be timed."""
-        call, text = self.worker.call, self.text
-        call("select", self.variants[phase])
-        if phase == "prefill":
-            logits = (call("prefill_logits", sequence) for sequence in text.sequences)
-        else:
-            call("prefill", text.context)
-            logits = (call("decode_logits", tokens) for tokens in [text.decoded])
-        pairs = zip(reference[phase], logits, strict=True)
-        parts = [divergence.by_token(wanted, torch.from_numpy(got)) for wanted, got in pairs]
+    def check(self, case: Case, reference: Reference, limit: float) -> Verdict:
+        """Measures the case's own kernels, in the variant that will be timed."""
+        call, parts = self.worker.call, []
+        call("select", case, self.variants[case])
+        for tokens, wanted in reference:
+            if case.phase == "prefill":
+                logits = call("prefill_logits", tokens)
+            else:
+                logits = call("decode_logits", case.rows)
+            parts.append(divergence.by_token(wanted, torch.from_numpy(logits)))
         joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return divergence.summarize(joined)
+        quality = {**divergence.summarize(joined), "kl_limit": limit}
+        if divergence.exceeds(joined["kl"], limit):
+            problem = f"KL in {case.label} is {quality['kl']:.3g}, above {limit:.3g}"
+            return Verdict(problem=f"{self.label}: {problem}", extra=quality)
+        return Verdict(extra=quality)
 
 
 def label(name: str, settings: dict[str, Any]) -> str:
-    return " ".join([name, *settings.values()])
+    parts = dict(settings)
+    if "dense_format" in parts:
+        parts["format"] += "/" + parts.pop("dense_format")
+    return " ".join([name, *parts.values()])

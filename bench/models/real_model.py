@@ -72,11 +72,7 @@ class RealModel:
         return digest.hexdigest()
 
     def tokenize(self, path: Path) -> torch.Tensor:
-        try:
-            text = path.expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise UsageError(f"cannot read the text in {path}: {error}") from error
-        return torch.tensor(self._tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
+        return tokenize(self._tokenizer, path)
 
     def sequences(self, path: Path, count: int, length: int) -> torch.Tensor:
         """The text's first `count` tokens, in rows of `length`, or in one row if they are fewer."""
@@ -119,6 +115,14 @@ class RealModel:
         with contextlib.suppress(_Stop):
             self.logits(tokens[None], record)
         return captured
+
+
+def tokenize(tokenizer: Any, path: Path) -> torch.Tensor:
+    try:
+        text = path.expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"cannot read the text in {path}: {error}") from error
+    return torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
 
 
 def _is_plain_swiglu(module: Any) -> bool:

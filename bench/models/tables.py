@@ -3,18 +3,13 @@
 from collections.abc import Sequence
 
 from moekit.bench.harness import display
-from moekit.bench.harness.schema import Record
+from moekit.bench.harness.schema import READ, Record
 from moekit.bench.harness.tables import column, table
-from moekit.bench.models.loaded import PHASES, label
+from moekit.bench.models.loaded import label
 
 
 def _label(record: Record) -> str:
     return label(record["implementation"], record["settings"])
-
-
-def _rest(record: Record) -> float | None:
-    experts = record.get("experts_share")
-    return experts and 1 - experts - record["linear_share"]
 
 
 _SPEED = {
@@ -23,28 +18,32 @@ _SPEED = {
     "vs stock": column("speedup_over_transformers", "{:.2f}x"),
     "vs llama.cpp": column("speedup_over_llama.cpp", "{:.2f}x"),
     "KL": column("kl", "{:.5f}"),
+    "limit": column("kl_limit", "{:.3g}"),
     "top-1": column("top1_agreement", "{:.3f}"),
-    "experts": column("experts_share", "{:.0%}"),
-    "linear": column("linear_share", "{:.0%}"),
-    "rest": column(_rest, "{:.0%}"),
-    "experts / alone": column("experts_time_over_alone", "{:.2f}x"),
+}
+_BYTES = {
+    "a token": column("token_bytes", lambda size: f"{size / 1e6:.0f} MB"),
+    "of read": column("share_of_read", "{:.0%}"),
 }
 _LOADING = {
-    "checkpoint": column("load_seconds", "{:.2f} s"),
+    "load": column("load_seconds", "{:.2f} s"),
     "packed": column("reopen_seconds", "{:.2f} s"),
     "peak memory": column("peak_memory_bytes", display.size),
 }
 
 
-def report(records: Sequence[Record]) -> str:
-    """A table for each phase, one of loading, and a line for each engine that has no time."""
+def speed(title: str, records: Sequence[Record]) -> str:
+    """One case's table, the peers' settings, and a line for each engine that has no time."""
     timed = [record for record in records if record["status"] == "ok"]
-    name = column(lambda record: f"{_label(record)}, {record['variant']}".removesuffix(", "))
-    tables = [
-        table([r for r in timed if r["case"]["phase"] == phase], {phase: name}, _SPEED)
-        for phase in PHASES
-    ]
-    tables.append(table({_label(r): r for r in timed}.values(), {"loading": _label}, _LOADING))
+    read = next((r["ceilings"][READ] for r in timed if READ in r["ceilings"]), None)
+    lines = [table(timed, {title: _label}, _SPEED | (_BYTES if read else {}))] if timed else []
+    lines += [f"read bandwidth: {read:.1f} GB/s"] if read else []
+    lines += [f"{_label(r)}: {r['variant']}" for r in timed if r["variant"]]
     # A reason starts with the engine's label.
-    remarks = [r["reason"].replace(":", f" {r['status']}:", 1) for r in records if r["reason"]]
-    return "\n".join(["\n\n".join(tables), *remarks])
+    lines += [r["reason"].replace(":", f" {r['status']}:", 1) for r in records if r["reason"]]
+    return "\n".join(lines)
+
+
+def loading(records: Sequence[Record]) -> str:
+    timed = {_label(record): record for record in records if record["status"] == "ok"}
+    return table(timed.values(), {"loading": _label}, _LOADING)

@@ -1,6 +1,7 @@
 """Runs an engine in a process of its own, so that its memory and its threads are its own."""
 
 import abc
+import dataclasses
 import importlib
 import os
 import signal
@@ -11,53 +12,76 @@ import traceback
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
+# A value for each of an engine's settings.
+Variant = dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Every engine gets the same tokens, so none samples and all route alike.
+
+    Prefill times its one row. In decode each row is a sequence that follows `context`, and all
+    its tokens but the first are timed.
+    """
+
+    phase: str
+    rows: tuple[tuple[int, ...], ...]
+    context: tuple[int, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        """The timed ones of each row."""
+        return len(self.rows[0]) - (self.phase == "decode")
+
+    @property
+    def label(self) -> str:
+        if self.phase == "prefill":
+            return f"prefill of {self.tokens}"
+        return f"decode after {len(self.context)}, batch {len(self.rows)}"
+
 
 class Engine(abc.ABC):
-    """One implementation with one weight format, running one sequence."""
-
-    # The settings worth trying in each phase. An engine starts in the first.
-    variants: ClassVar[Mapping[str, Sequence[str]]] = {"prefill": [""], "decode": [""]}
+    """One implementation with one weight format. Imports belong in the constructor."""
 
     @abc.abstractmethod
-    def load(self) -> None:
-        """The timed part of starting; imports belong in the constructor."""
+    def load(self, source: Any) -> None:
+        """Loads the model, and runs one token: a loader that maps its file has yet to read it."""
 
-    def select(self, variant: str) -> None:  # noqa: B027
-        """Switches to one of `variants`, if there are several."""
+    def settings(self, case: Case) -> Mapping[str, Sequence[str]]:
+        """The values worth trying for each setting, with the likeliest first."""
+        return {}
 
     @abc.abstractmethod
-    def run(self, tokens: Sequence[int], *, restart: bool, outputs: int = 1) -> Any:
-        """Appends to the sequence, or starts anew. Returns the logits of the last `outputs`."""
+    def select(self, case: Case, variant: Variant) -> None:
+        """Prepares for the methods below, and fills the case's context if it has not yet."""
 
-    def as_numpy(self, logits: Any) -> np.ndarray:
-        return np.asarray(logits)
+    @abc.abstractmethod
+    def prefill_seconds(self, tokens: Sequence[int]) -> float: ...
 
-    def prefill(self, tokens: Sequence[int]) -> None:
-        self.run(tokens, restart=True)
+    @abc.abstractmethod
+    def prefill_logits(self, tokens: Sequence[int]) -> np.ndarray: ...
 
-    def decode(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            self.run([token], restart=False)
+    @abc.abstractmethod
+    def decode(self, rows: Sequence[Sequence[int]], logits: list[np.ndarray] | None) -> float:
+        """Returns the timed tokens' seconds, and appends the last row's logits after each."""
 
-    def prefill_logits(self, tokens: Sequence[int]) -> np.ndarray:
-        return self.as_numpy(self.run(tokens, restart=True, outputs=len(tokens)))
+    @abc.abstractmethod
+    def token_bytes(self) -> float:
+        """The weights that one token reads, and one sequence's cache after the last `decode`."""
 
-    def decode_logits(self, tokens: Sequence[int]) -> np.ndarray:
-        return np.concatenate([self.as_numpy(self.run([t], restart=False)) for t in tokens])
+    def decode_logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
+        logits: list[np.ndarray] = []
+        self.decode(rows, logits)
+        return np.stack(logits)
 
-    def seconds_to_first_logits(self, token: int) -> float:
-        """With one token, because a loader that maps its file has yet to read it."""
+    def seconds_to_load(self, source: Any) -> float:
         start = time.perf_counter()
-        self.load()
-        self.prefill([token])
+        self.load(source)
         return time.perf_counter() - start
-
-    def list_variants(self) -> Mapping[str, Sequence[str]]:
-        return self.variants
 
     def peak_memory_bytes(self) -> int | None:
         # Not getrusage, whose peak starts at the parent's.
@@ -72,7 +96,10 @@ class EngineFailed(Exception):
 
 
 class Worker:
-    """`engine` is "module:Class". `call` runs one of its methods."""
+    """`engine` is "module:Class". `call` runs one of its methods.
+
+    The engine starts while the caller goes on, so the first call reports a failure to start.
+    """
 
     def __init__(
         self, engine: str, options: Mapping[str, Any], environment: Mapping[str, str]
@@ -85,15 +112,19 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 stdout=sys.stderr,
             )
-        try:
-            self.call(engine, options)
-        except BaseException:
-            self.close()
-            raise
+        self._connection.send((engine, (options,)))
+        self._starting = True
 
     def call(self, method: str, *arguments: Any) -> Any:
+        if self._starting:
+            self._starting = False
+            self._exchange(None)
+        return self._exchange((method, arguments))
+
+    def _exchange(self, request: object) -> Any:
         try:
-            self._connection.send((method, arguments))
+            if request:
+                self._connection.send(request)
             error, result = self._connection.recv()
         except (EOFError, OSError):
             status = self._process.wait()

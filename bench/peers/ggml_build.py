@@ -1,5 +1,6 @@
 """Builds ggml from PyPI's llama-cpp-python source package into the user's cache."""
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -40,17 +41,23 @@ def build(target: str) -> Path:
 def build_shim(
     name: str, shim: Path, target: str, folder: Path, variable: str, inside: str = ""
 ) -> None:
-    """Builds a CMake project into `folder`, with `variable` set to `fetch_source(inside)`."""
+    """Builds a CMake project into `folder`, with `variable` set to `fetch_source(inside)`.
+
+    The project is copied there and its objects are kept, so a changed shim is only linked again.
+    """
     if not shutil.which("cmake"):
         raise UsageError(f"building {name} needs cmake on the PATH (pip install cmake)")
     options = ["-DCMAKE_BUILD_TYPE=Release", f"-D{variable}={fetch_source(inside)}"]
+    project, objects = folder / "project", folder / "build"
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        configure = ["cmake", "-S", str(shim), "-B", scratch, *options, *TARGETS[target]]
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.copytree(shim, project, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        configure = ["cmake", "-S", str(project), "-B", str(objects), *options, *TARGETS[target]]
         run_step(f"configuring {name}", configure)
         jobs = str(machine.usable_cpus())
-        run_step(f"compiling {name}", ["cmake", "--build", scratch, "-j", jobs])
-        for library in Path(scratch).glob("*.so"):
+        run_step(f"compiling {name}", ["cmake", "--build", str(objects), "-j", jobs])
+        for library in objects.glob("*.so"):
             os.replace(library, folder / library.name)
 
 

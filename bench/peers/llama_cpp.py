@@ -1,28 +1,35 @@
 """All of llama.cpp as a peer of the whole-model benchmark. Its process never imports torch."""
 
 import ctypes
+import dataclasses
 import hashlib
 import os
+import re
+import struct
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 
 from moekit._cli import UsageError
 from moekit.bench.harness import machine
-from moekit.bench.models.worker import Engine
+from moekit.bench.models import stored
+from moekit.bench.models.worker import Case, Engine, Variant
 from moekit.bench.peers import ggml_build
 
 TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 
 _SHIM = Path(__file__).parent / "llama_shim"
+_MIN_CONTEXT = 256  # It holds a sequence that prefill is judged on.
+_STATE_MAGIC, _F16 = 0xAF143CD8, 1
 
 
 def library_path(target: str) -> Path:
-    return ggml_build.library_dir(target) / "llama" / "libllama_shim.so"
+    return ggml_build.library_dir(target) / "llama" / "libllama_shim2.so"
 
 
 def build(target: str) -> None:
@@ -32,7 +39,20 @@ def build(target: str) -> None:
 def _library(target: str) -> ctypes.CDLL:
     library = ctypes.CDLL(str(library_path(target)))
     library.shim_open.restype = ctypes.c_void_p
+    library.shim_quantize_rows.restype = library.shim_state_bytes.restype = ctypes.c_size_t
     return library
+
+
+def _address(array: np.ndarray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+def quantize(values: np.ndarray, type: int, target: str) -> np.ndarray:
+    """Rows of blocks of one of ggml's types, as bytes."""
+    values = np.ascontiguousarray(values, np.float32)
+    blocks, columns = np.empty(values.nbytes, np.uint8), values.shape[-1]
+    arguments = int(type), _address(values), _address(blocks), values.size // columns, columns
+    return blocks[: _library(target).shim_quantize_rows(*arguments)].reshape(*values.shape[:-1], -1)
 
 
 def gguf_files(folder: Path, formats: Sequence[str], target: str) -> dict[str, Path]:
@@ -59,35 +79,150 @@ def gguf_files(folder: Path, formats: Sequence[str], target: str) -> dict[str, P
     return paths
 
 
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`caches` may hold each depth's keys and values, as [2, layers, tokens, width] in a file."""
+
+    path: Path
+    top_k: int
+    caches: Mapping[int, Path] = dataclasses.field(default_factory=dict)
+
+
 class LlamaCpp(Engine):
-    _ATTENTION = ("flash attention", "plain attention")
-    variants: ClassVar[Mapping[str, Sequence[str]]] = {"prefill": _ATTENTION, "decode": _ATTENTION}
+    """Every context has room for `sequences`, because a saved state only fits a context like it."""
 
-    def __init__(self, path: Path, target: str, threads: int, max_tokens: int) -> None:
-        self._library, self._path = _library(target), path
-        self._threads, self._max_tokens = threads, max_tokens
+    def __init__(self, target: str, threads: int, sequences: int) -> None:
+        self._library, self._threads, self._sequences = _library(target), threads, sequences
+        self._sessions: dict[bool, ctypes.c_void_p] = {}  # By whether the weights are repacked.
         self._session = ctypes.c_void_p()
-        self._variant: str | None = None
+        self._selected: object = None
+        self._depth = 0
 
-    def load(self) -> None:
-        self._session = ctypes.c_void_p(self._library.shim_open(bytes(self._path)))
-        if not self._session:
-            raise RuntimeError(f"llama.cpp cannot load {self._path}")
-        self.select(self._ATTENTION[0])
+    def load(self, source: Source) -> None:
+        self._source = source
+        case = Case("prefill", ((0,),))
+        self.select(case, {name: values[0] for name, values in self.settings(case).items()})
 
-    def select(self, variant: str) -> None:
-        if variant != self._variant:
-            self._call("configure", self._max_tokens, self._threads, variant == self._ATTENTION[0])
-            self._variant = variant
+    def settings(self, case: Case) -> Mapping[str, Sequence[str]]:
+        most = self._threads
+        counts = dict.fromkeys([most, most - 2, most // 2] if most >= 4 else [most])
+        sizes = [512, 256] if case.tokens > 256 else [512]
+        sizes += [2048] if case.tokens > 512 else []
+        settings = {
+            "attention": ["flash attention", "plain attention"],
+            "weights": ["repacked", "not repacked"],
+            "threads": [f"{count} threads" for count in counts],
+        }
+        if case.phase == "prefill":
+            settings["micro_batch"] = [f"{size} a micro-batch" for size in sizes]
+        return settings
 
-    def run(self, tokens: Sequence[int], *, restart: bool, outputs: int = 1) -> np.ndarray:
-        if restart:
-            self._call("rewind", 0)
-        logits = np.empty((outputs, self._library.shim_vocabulary(self._session)), np.float32)
-        ids = (ctypes.c_int32 * len(tokens))(*tokens)
-        self._call("run", ids, len(tokens), outputs, ctypes.c_void_p(logits.ctypes.data))
+    def select(self, case: Case, variant: Variant) -> None:
+        repack, flash = variant["weights"] == "repacked", variant["attention"] == "flash attention"
+        micro_batch = int(variant.get("micro_batch", "512").split()[0])
+        threads, selected = int(variant["threads"].split()[0]), (case, repack, flash, micro_batch)
+        if selected != self._selected:
+            self._open(repack)
+            tokens = max(len(case.context) + len(case.rows[0]), _MIN_CONTEXT)
+            self._call("configure", self._sequences, tokens, micro_batch, flash)
+            self._call("set_threads", self._threads)
+            self._run([[0]])  # The first call touches the buffers.
+            self._depth, self._selected = len(case.context), selected
+            if case.context:
+                state = self._state(case.context, flash)
+                size = ctypes.c_size_t(state.size)
+                self._call("rewind", 0)
+                for sequence in range(len(case.rows)):
+                    self._call("restore_state", _address(state), size, sequence)
+        self._call("set_threads", threads)
+
+    def prefill_seconds(self, tokens: Sequence[int]) -> float:
+        self._call("rewind", 0)
+        start = time.perf_counter()
+        self._run([tokens]).argmax()
+        return time.perf_counter() - start
+
+    def prefill_logits(self, tokens: Sequence[int]) -> np.ndarray:
+        self._call("rewind", 0)
+        return self._run([tokens], outputs=len(tokens))
+
+    def decode(self, rows: Sequence[Sequence[int]], logits: list[np.ndarray] | None) -> float:
+        self._call("rewind", self._depth)
+        first, *steps = np.array(rows, np.int32).T[..., None]
+        self._run(first)
+        start = time.perf_counter()
+        for step in steps:
+            found = self._run(step)
+            found.argmax(-1)  # Greedy decoding would choose a token here.
+            if logits is not None:
+                logits.append(found[-1])
+        return time.perf_counter() - start
+
+    def token_bytes(self) -> float:
+        sizes: dict[bytes, float] = {}
+
+        @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int64)
+        def visit(name: bytes, size: int, stacked: int) -> None:
+            sizes[name] = size * self._source.top_k / stacked if b"_exps.w" in name else size
+
+        path = self._source.path
+        split = re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name)
+        for part in path.parent.glob(f"{split[1]}-*{split[2]}") if split else [path]:
+            if self._library.shim_tensors(bytes(part), visit):
+                raise RuntimeError(f"llama.cpp cannot read {part}")
+        if b"output.weight" in sizes:  # Otherwise the embedding is the head too.
+            del sizes[b"token_embd.weight"]
+        return sum(sizes.values()) + int(self._library.shim_state_bytes(self._session))
+
+    def _open(self, repack: bool) -> None:
+        if self._session:
+            self._library.shim_release_context(self._session)
+        if repack not in self._sessions:
+            if not (session := self._library.shim_open(bytes(self._source.path), repack)):
+                raise RuntimeError(f"llama.cpp cannot load {self._source.path}")
+            self._sessions[repack] = ctypes.c_void_p(session)
+        self._session = self._sessions[repack]
+
+    def _state(self, context: Sequence[int], flash: bool) -> np.ndarray:
+        """llama.cpp's cache after `context`. Filling it is slow, so it is kept for later runs."""
+        if cache := self._source.caches.get(len(context)):
+            return _encode_state(np.load(cache, mmap_mode="r"), self._sequences, flash)
+        file = self._source.path.resolve()
+        identity = ggml_build.VERSION, file, file.stat().st_mtime_ns, self._sequences, flash
+        with stored.building("llama-state", (*identity, context)) as (path, new):
+            if new:
+                self._call("rewind", 0)
+                self._run([context])
+                state = np.empty(self._library.shim_state_bytes(self._session), np.uint8)
+                self._call("save_state", _address(state), ctypes.c_size_t(state.size))
+                state.tofile(new)
+        return np.fromfile(path, np.uint8)
+
+    def _run(self, rows: Any, outputs: int = 1) -> np.ndarray:
+        ids = np.ascontiguousarray(rows, np.int32)
+        vocabulary = self._library.shim_vocabulary(self._session)
+        logits = np.empty((len(ids) * outputs, vocabulary), np.float32)
+        self._call("run", _address(ids), *ids.shape, outputs, _address(logits))
         return logits
 
     def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, f"shim_{function}")(self._session, *arguments):
             raise RuntimeError(f"llama.cpp's {function} failed with status {status}")
+
+
+def _encode_state(cache: np.ndarray, sequences: int, flash: bool) -> np.ndarray:
+    """What `llama_state_seq_get_data` of the pinned version writes for a float16 cache.
+
+    The logits that follow it are checked, so a change of the format cannot go unnoticed.
+    """
+    _, layers, tokens, width = cache.shape
+    cells = np.array([(position, 1, 0) for position in range(tokens)], np.int32)
+    parts = [struct.pack("<IiII", _STATE_MAGIC, 0, sequences, tokens), cells.tobytes()]
+    parts.append(struct.pack("<4I", not flash, layers, 0, 0))
+    by_token, by_column = struct.pack("<iQ", _F16, 2 * width), struct.pack("<iII", _F16, 2, width)
+    for keys in cache[0]:
+        parts += [by_token, keys.tobytes()]
+    for values in cache[1]:
+        parts += [by_token, values.tobytes()] if flash else [by_column, values.T.tobytes()]
+    parts.append(bytes(4 * (sequences - 1)))  # The other sequences have no cells.
+    return np.frombuffer(b"".join(parts), np.uint8)

@@ -90,3 +90,12 @@ def test_a_speedup_is_over_the_fastest_baseline_of_the_same_case():
 
     speedup = tables.speedup([record(1, 30), record(1, 20), record(2, 5), record(3, None)])
     assert [speedup(record(tokens, 10)) for tokens in (1, 2, 3)] == ["2.00x", "0.50x", "-"]
+
+
+@pytest.mark.parametrize(("seconds", "warns"), [([1, 1.1, 1.2], False), ([1, 2, 4], True)])
+def test_a_large_spread_brings_a_warning(seconds, warns, capsys):
+    call = TimedCall(iter(seconds).__next__, times_itself=True)
+    runner = Runner("demo", None, Schedule(warm_up=0, iterations=3))
+    (record,) = runner.run({}, [Implementation("moekit", Verdict(), call)])
+    assert record["median_us"] == seconds[1] * 1e6
+    assert ("spread of 75%, so ratios" in capsys.readouterr().err) == warns

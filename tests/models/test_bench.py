@@ -5,10 +5,19 @@ import os
 import sys
 import threading
 import time
+import types
 
 import pytest
+import torch
 
-from moekit.bench.models.worker import EngineFailed, Worker
+from moekit._cli import UsageError
+from moekit.bench.models import divergence, engines, speed, subject
+from moekit.bench.models.loaded import LoadedModel
+from moekit.bench.models.random_model import RandomModel
+from moekit.bench.models.worker import Case, EngineFailed, Worker
+from moekit.bench.peers import llama_cpp
+from moekit.bench.shapes import MODEL_SHAPES
+from moekit.kernels.models import pack_model
 from tests import support
 from tests.models import tiny
 
@@ -25,10 +34,26 @@ def bench(folder, *flags, **options):
     return result, list(map(json.loads, (folder / "records.jsonl").read_text().splitlines()))
 
 
-def test_reports_every_figure(tmp_path):
-    result, records = bench(
-        tiny.copy("granitemoe", tmp_path), env={"XDG_CACHE_HOME": str(tmp_path)}
-    )
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def in_process(engine, source):
+    engine.load(source)
+    worker = types.SimpleNamespace(call=lambda method, *given: getattr(engine, method)(*given))
+    return LoadedModel("engine", None, {}, worker)
+
+
+def judge(model, reference, case, limit, **variant):
+    settings = model.worker.call("settings", case)
+    model.variants[case] = {name: values[0] for name, values in settings.items()} | variant
+    logits = reference.logits(case.context, case.rows[-1])[case.phase == "decode" :]
+    return model.check(case, [(case.rows[-1], logits)], limit)
+
+
+def test_reports_every_figure(tmp_path, cache):
+    result, records = bench(tiny.copy("granitemoe", tmp_path))
     assert result.returncode == 0, result.stderr
     assert "llama.cpp skipped: not built" in result.stdout
     timed = {(r["implementation"], r["case"]["phase"]): r for r in records if r["status"] == "ok"}
@@ -37,14 +62,82 @@ def test_reports_every_figure(tmp_path):
         assert ours["tokens_per_second"] == pytest.approx(tokens / ours["median_us"] * 1e6)
         ratio = stock["median_us"] / ours["median_us"]
         assert ours["speedup_over_transformers"] == pytest.approx(ratio)
-        assert stock["kl"] < 1e-8 < ours["kl"] < 0.05 and stock["top1_agreement"] == 1
-        assert 0 < ours["experts_share"] < 1 and ours["experts_time_over_alone"] > 0
+        assert stock["kl"] < 1e-8 < ours["kl"] < 0.005 and stock["top1_agreement"] == 1
         assert ours["load_seconds"] > 0 and ours["reopen_seconds"] > 0
         assert ours["peak_memory_bytes"] > 50e6
+    # Attention, the router, two norms and two experts in each layer; the head; 13 cached tokens.
+    layer = 128 * (128 + 64 + 64 + 128 + 8 + 2) + 2 * 3 * 128 * 96 + 13 * 2 * 64
+    assert stock["token_bytes"] == 4 * (2 * layer + 128 + 96 * 128) > 2 * ours["token_bytes"]
+    assert ours["share_of_read"] == pytest.approx(
+        ours["token_bytes"] * ours["tokens_per_second"] / 1e9 / ours["ceilings"]["read_GBs"]
+    )
+
+
+def test_the_random_models_check_passes_int4_and_fails_a_dropped_expert(cache):
+    random = RandomModel("tiny", MODEL_SHAPES["tiny"])
+    text, limit = random.text(), random.kl_limit({})
+    cases = [Case("prefill", (tuple(text[:64]),)), speed.decode_case(text, 40, 2, 32)]
+    engine = engines.Moekit("int4", "exact", "float32", torch.get_num_threads())
+    model = in_process(engine, random.for_moekit("int4"))
+    assert [judge(model, random, case, limit).status for case in cases] == ["ok", "ok"]
+    for layer in engine._model.model.layers:
+        layer.mlp.experts.register_forward_pre_hook(
+            lambda _, given: (*given[:2], given[2] * torch.tensor([1, 0, 1, 1]))
+        )
+    assert [judge(model, random, case, limit).status for case in cases] == ["wrong", "wrong"]
+
+
+def test_the_wide_random_model_computes_the_narrow_ones_function(cache):
+    random = RandomModel("tiny", MODEL_SHAPES["tiny"])
+    engine = engines.Stock("float32", torch.get_num_threads())
+    model = in_process(engine, random.for_transformers())
+    verdict = judge(model, random, speed.decode_case(random.text(), 0, 1, 8), 1)
+    assert verdict.extra["kl"] < random.dropped_kl / 1000
+
+
+@pytest.mark.skipif(not llama_cpp.library_path("native").exists(), reason="llama.cpp is not built")
+@pytest.mark.parametrize("attention", ["flash attention", "plain attention"])
+def test_llama_cpp_continues_from_the_references_cache(attention, tmp_path, monkeypatch):
+    library = llama_cpp.library_path("native")
+    monkeypatch.setattr(llama_cpp, "library_path", lambda _: library)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    random = RandomModel("tiny", MODEL_SHAPES["tiny"])
+    model = in_process(llama_cpp.LlamaCpp("native", 1, 2), random.for_llama_cpp("int8", "native"))
+    case = speed.decode_case(random.text(), 40, 2, 16)
+    verdict = judge(model, random, case, 1, attention=attention)
+    assert verdict.extra["kl"] < random.dropped_kl / 100
+
+
+def test_a_packed_folder_is_its_own_reference(tmp_path, cache):
+    pack_model(tiny.published("qwen3_moe"), folder := tmp_path / "packed", "int4")
+    packed = subject.Checkpoint(str(folder), None, tmp_path / "unread.txt")
+    engine = engines.Moekit(None, "exact", "float32", torch.get_num_threads())
+    model = in_process(engine, packed.for_moekit(None))
+    assert engine.formats() == ("int4", "exact")
+    limit = packed.kl_limit({"format": "int4", "dtype": "float32"})
+    verdict = judge(model, packed, speed.decode_case(tiny.tokens(64)[0].tolist(), 9, 1, 32), limit)
+    assert verdict.status == "ok" and verdict.extra["kl"] > 0 and limit < 0.01
+    with pytest.raises(UsageError, match="cannot read a packed folder"):
+        packed.for_llama_cpp("int4", "native")
+
+
+def test_a_gguf_without_a_configuration_is_refused_by_name(tmp_path):
+    with pytest.raises(UsageError, match=r"no config\.json beside it.*--gguf_file"):
+        subject.Checkpoint(str(tmp_path / "model.gguf"), None, tmp_path)
+
+
+def test_a_short_text_repeats_in_the_context_but_not_in_the_judged_row():
+    case = speed.decode_case(range(6), depth=7, batch=2, tokens=2)
+    assert case.context == (2, 0, 1, 2, 0, 1, 2) and case.rows == ((0, 1, 2), (3, 4, 5))
+
+
+def test_logits_that_are_not_finite_exceed_any_limit():
+    assert divergence.exceeds(torch.tensor([0.0, torch.nan]), 1)
+    assert not divergence.exceeds(torch.tensor([0.5, 0.5]), 1)
 
 
 @pytest.mark.slow
-def test_a_wrong_result_gets_no_time(tmp_path):
+def test_a_wrong_result_gets_no_time(tmp_path, cache):
     tensors = tiny.read_tensors(tiny.copy("mixtral", tmp_path))
     tensors["lm_head.weight"] *= 1000  # Any rounding now changes the prediction entirely.
     tiny.write_tensors(tmp_path, tensors)
@@ -63,6 +156,7 @@ def test_closing_ends_an_engine_whose_reads_restart_after_a_signal(tmp_path):
     worker = Worker(
         "restarting:Engine", {}, {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     )
+    assert worker.call("upper") == "ENGINE"
     time.sleep(0.2)  # Lets it reach its read.
     closing = threading.Thread(target=worker.close, daemon=True)
     closing.start()
@@ -72,4 +166,4 @@ def test_closing_ends_an_engine_whose_reads_restart_after_a_signal(tmp_path):
 
 def test_an_engine_that_fails_says_why():
     with pytest.raises(EngineFailed, match="No module named 'absent'"):
-        Worker("absent:Engine", {}, {})
+        Worker("absent:Engine", {}, {}).call("load")
