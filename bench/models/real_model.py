@@ -34,7 +34,7 @@ class RealModel:
         try:
             import transformers
         except ImportError as error:
-            raise UsageError("--model needs transformers: pip install 'moekit[models]'") from error
+            raise UsageError("--model needs transformers: pip install transformers") from error
         transformers.logging.disable_progress_bar()
         self.name = name
         # A shell leaves the ~ of --model=~/folder as it is.

@@ -238,6 +238,8 @@ def decode(
             continue
         weights[plain_name] = make(plain_name, decoder.left.pop(name))
     for name, values in decoder.left.items():
+        if name in weights:
+            raise values.error("is stored twice, both plain and quantised")
         if name.endswith((".weight_scale", "_scale_inv", ".weight_global_scale")):
             raise values.error("is the scale of a weight that is missing or in an unknown format")
         if not (settings and name.endswith(_ACTIVATION_SUFFIXES)):

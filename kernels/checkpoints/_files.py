@@ -45,6 +45,11 @@ class Files:
     def read_config(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """config.json without its quantisation settings, and those settings."""
         config = _stored.read_json(self.folder / "config.json")
+        for owner in (config, config.get("text_config") or {}):
+            for key in ("text_config", "quantization_config"):
+                if not isinstance(value := owner.get(key), dict | None):
+                    path = self.folder / "config.json"
+                    raise CheckpointError(f"{path}: {key} must be a JSON object, got {value!r}")
         inner = (config.get("text_config") or {}).pop("quantization_config", None)
         return config, config.pop("quantization_config", None) or inner or {}
 
@@ -55,7 +60,16 @@ class Files:
             sharded = (self.folder / INDEX_FILE).is_file()
             names = _stored.shard_of_tensor(self.folder).values() if sharded else [SINGLE_FILE]
             self.fetch(set(names))
-        weights = decode(_stored.read_folder(self.folder), self.read_config()[1], self.folder)
+        tensors, settings = _stored.read_folder(self.folder), self.read_config()[1]
+        try:
+            weights = decode(tensors, settings, self.folder)
+        except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
+            if isinstance(error, CheckpointError) or not settings:
+                raise
+            raise CheckpointError(
+                f"{self.folder / 'config.json'}: quantization_config has a value of the wrong "
+                f"type or size: {error}"
+            ) from error
         single = self.folder / SINGLE_FILE
         return weights, single if single.is_file() else self.folder / INDEX_FILE
 
@@ -71,7 +85,7 @@ def _download(name: str, revision: str | None, patterns: Iterable[str]) -> Path:
         # Offline, with a cache that transformers filled. A needed file is missed by name later.
         if cached := getattr(error, "snapshot_path", None):
             return Path(cached)
-        reason = str(error).strip().partition("\n")[0]
+        reason = " ".join(str(error).split())  # The first line is only a status code.
         raise CheckpointError(
             f"{name} is not a folder, and cannot be fetched from the Hugging Face hub: {reason}"
         ) from error

@@ -106,6 +106,8 @@ class PackedFolder:
         headers = (read_header(files.folder / name, verify=verify) for name in dense)
         tensors = (tensor for header in headers for tensor in header.values())
         self.dense = {tensor.name: Weight(tensor) for tensor in tensors}
+        # The checkpoint's tensors that the model had no place for when it was packed.
+        self.left_out: list[str] = manifest.get("left_out", [])
         self.packed_dense = PackedDense.read(path, manifest, self.dense)
         # Each layer alone might fit as a copy, and leave no memory for paging in the last ones.
         size = sum(file.stat().st_size for file in self._experts)

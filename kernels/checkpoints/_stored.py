@@ -151,7 +151,10 @@ def read_folder(folder: Path) -> dict[str, Stored]:
     if (folder / SINGLE_FILE).is_file():
         return read_header(folder / SINGLE_FILE)
     if not (folder / INDEX_FILE).is_file():
-        raise CheckpointError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
+        problem = f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}"
+        if older := min(folder.glob("pytorch_model*.bin*"), default=None):
+            problem += f"; {older.name} is an older layout: save it again with transformers"
+        raise CheckpointError(problem)
     headers: dict[str, dict[str, Stored]] = {}
     tensors = {}
     for name, shard in shard_of_tensor(folder).items():
@@ -163,4 +166,7 @@ def read_folder(folder: Path) -> dict[str, Stored]:
         if name not in headers[shard]:
             raise tensor_error(path, name, f"is listed in {INDEX_FILE} but is not in the file")
         tensors[name] = headers[shard][name]
+    # transformers also reads the tensors of a shard that the index does not list.
+    for header in headers.values():
+        tensors |= {name: tensor for name, tensor in header.items() if name not in tensors}
     return tensors

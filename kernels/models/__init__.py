@@ -4,7 +4,7 @@ import importlib.util
 
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError(
-        "loading models needs transformers 5.17 or later: pip install 'moekit[models]'",
+        "loading models needs transformers 5.17 or later: pip install transformers",
         name="transformers",
     )
 

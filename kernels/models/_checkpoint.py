@@ -1,7 +1,11 @@
 """Opens a checkpoint of any kind and checks it against its model, reading only headers."""
 
 import dataclasses
+import functools
+import math
 import os
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,10 +36,18 @@ class Checkpoint:
     packed: bool = False
     packed_dense: PackedDense = dataclasses.field(default_factory=PackedDense)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> torch.dtype:
+        """The configuration's, or if it has none, that of the largest unquantised weight."""
+        settings = self.files.read_config()[0]
+        parts = settings, settings.get("text_config") or {}
         dtype: torch.dtype = self.skeleton.dtype
-        return dtype
+        if any(part.get(key) for part in parts for key in ("dtype", "torch_dtype")):
+            return dtype
+        plain = (weight.values for weight in self.dense.values() if not weight.quantised)
+        halves = torch.bfloat16, torch.float16
+        largest = max(plain, key=lambda values: math.prod(values.shape), default=None)
+        return largest.dtype if largest and largest.dtype in halves else dtype
 
     def read_dense(self, name: str) -> torch.Tensor:
         """Quantised ones take the checkpoint's own type, so that packing them changes nothing."""
@@ -85,9 +97,28 @@ def open_checkpoint(
             matching = Matching(skeleton, *files.read_safetensors())
         experts = (gguf or matching).experts
         layers = [checkpoints.StreamedLayer(g, matching.biases(g), experts(g)) for g in geometries]
-    found = matching.dense(geometries), layers, matching.unused, matching.sources()
+    unused = [*matching.unused, *(folder.left_out if packed else ())]
+    found = matching.dense(geometries), layers, unused, matching.sources()
+    _warn_of_unused(files, unused)
     packed_dense = folder.packed_dense if packed else PackedDense()
     return Checkpoint(files, skeleton, *found, packed, packed_dense)
+
+
+def _warn_of_unused(files: Files, names: Sequence[str]) -> None:
+    if names:
+        # One of each kind, or a stray layer's thousand tensors would hide a stray scale.
+        kinds = {re.sub(r"\d+", "", name): name for name in sorted(names, reverse=True)}
+        warnings.warn(
+            f"{files.folder}: the model has no place for {len(names)} of the checkpoint's "
+            f"tensors, such as {', '.join(sorted(kinds.values()))}",
+            stacklevel=4,
+        )
+    if (files.folder / "adapter_config.json").is_file():  # from_pretrained would apply it.
+        warnings.warn(
+            f"{files.folder} also holds a peft adapter, which is applied only if it is given as "
+            "load_model(adapter=...)",
+            stacklevel=4,
+        )
 
 
 def _geometry(name: str, module: Any) -> Geometry:
@@ -110,6 +141,9 @@ def _skeleton(files: Files) -> Any:
         raise UnsupportedModelError(f"{path}: {model_type} is not a causal language model")
     settings.pop("auto_map", None)  # Code from the checkpoint never runs.
     try:
+        if model_type == "minimax_m2" and settings.get("rotary_dim"):  # 5.17 does not read it.
+            head_dim = settings.get("head_dim", config_class.head_dim)
+            settings.setdefault("partial_rotary_factor", settings["rotary_dim"] / head_dim)
         config = config_class.from_dict(config_class._decode_special_floats(settings))
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config)

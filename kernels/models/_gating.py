@@ -7,6 +7,7 @@ import torch
 from moekit.kernels.checkpoints import Gating
 from moekit.kernels.formats import ACTIVATIONS
 from moekit.kernels.formats.gating import activate
+from moekit.kernels.models._accounting import ignored_parts, ignored_setting
 
 
 class UnsupportedModelError(ValueError):
@@ -21,6 +22,10 @@ def is_experts(module: torch.nn.Module) -> bool:
 def find_gating(module: Any) -> Gating:
     """Names and flags would miss a clamp or a changed constant; the module's own output cannot."""
     name = type(module).__name__
+    if parts := ignored_parts(module):
+        raise UnsupportedModelError(f"{name} has what moekit does not run: {', '.join(parts)}")
+    if problem := ignored_setting(getattr(module, "config", None)):
+        raise UnsupportedModelError(problem)
     if not module.has_gate:
         raise UnsupportedModelError(f"{name} has no gate projection; moekit runs gated experts")
     # Every pairing of these, from where the GELUs differ to beyond any plausible clamp.

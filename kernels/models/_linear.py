@@ -167,6 +167,15 @@ class PackedLinear(torch.nn.Linear):
         layer.bias = copy.deepcopy(self.bias, memo)
         return layer.train(self.training)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        if "weight" not in self._parameters and prefix + "weight" in state:
+            state, old = dict(state), self._matrix
+            weight = state.pop(prefix + "weight").detach()
+            if weight.shape != old.shape:
+                raise RuntimeError(f"{prefix}weight has shape {[*weight.shape]}, not {[*old.shape]}")
+            self._matrix = PackedMatrix(weight.float().cpu(), old.format, pool=old.pool)
+        super()._load_from_state_dict(state, prefix, *others)
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self._matrix.format}"
 

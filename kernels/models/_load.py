@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import transformers
@@ -21,6 +21,7 @@ from moekit.kernels.models._dense import (
 )
 from moekit.kernels.models._linear import narrow_linears
 from moekit.kernels.models._matching import MATRICES
+from moekit.kernels.models._methods import replace_methods
 from moekit.kernels.models._module import PackedExperts
 from moekit.kernels.models._placement import place
 
@@ -92,8 +93,9 @@ def load_model(
         narrow_linears(model, pool or default_pool())
     for layer, on_gpu in zip(tqdm(layers, desc="Loading experts"), placement, strict=True):
         module = PackedExperts(layer, on_gpu, format, pool, dtype, device)
+        module.replaced = dict(checkpoint.skeleton.get_submodule(layer.geometry.name).named_parameters())
         model.set_submodule(layer.geometry.name, module)
-    model.save_pretrained = _refuse_to_save
+    replace_methods(model)
     model.requires_grad_(False).eval()
     if device.type == "cpu":
         native.install(model, pool or default_pool())
@@ -146,12 +148,8 @@ def _without_experts(
     )
     if report["missing_keys"]:
         raise CheckpointError(f"{folder}: tensor {min(report['missing_keys'])} is missing")
-    if checkpoint.unused:
-        warnings.warn(
-            f"{folder}: the model has no place for {len(checkpoint.unused)} of the checkpoint's "
-            f"tensors, such as {checkpoint.unused[0]}",
-            stacklevel=3,
-        )
+    if stray := report["unexpected_keys"]:  # Matching foresees these, unless transformers changes.
+        warnings.warn(f"{folder}: transformers left out {', '.join(sorted(stray))}", stacklevel=3)
     for name in names:
         model.set_submodule(name, torch.nn.Identity())  # `to` would give the stand-ins their size.
     model.name_or_path = model.config.name_or_path = checkpoint.files.name
@@ -167,9 +165,3 @@ def _generation_config(path: Path) -> Any:
     except (ValueError, TypeError) as error:
         warnings.warn(f"{path.name} is left out: {error}", stacklevel=4)
         return None
-
-
-def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
-    raise NotImplementedError(
-        "save_pretrained would leave out the packed experts: store the model with `moekit pack`"
-    )

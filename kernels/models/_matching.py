@@ -2,15 +2,17 @@
 
 import collections
 import dataclasses
+import difflib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from moekit.kernels.checkpoints import Geometry, Matrix, Weight, tensor_error, unstack
+from moekit.kernels.checkpoints import CheckpointError, Geometry, Matrix, Weight, tensor_error, unstack
 
 MATRICES = ("gate_up_proj", "down_proj")
 _BIASES = ("gate_up_proj_bias", "down_proj_bias")
@@ -23,6 +25,17 @@ class _Source(NamedTuple):
     weight: Weight
     converter: Any
     pattern: str | None
+
+
+def _without_rivals(parameter: str, sources: Sequence[_Source]) -> list[_Source]:
+    """Where a file holds a parameter twice, the tensor with the parameter's own name wins."""
+    first = next((source for source in sources if source.name == parameter), sources[0])
+    kept: dict[Any, _Source] = {}
+    for source in (first, *sources):
+        if source.converter is first.converter:
+            numbers = tuple(map(int, re.findall(r"\.(\d+)(?=\.)", source.name)))
+            kept.setdefault((source.pattern, numbers if source.converter else ()), source)
+    return list(kept.values())
 
 
 @dataclasses.dataclass
@@ -56,6 +69,10 @@ class Matching:
             first, *others = source.converter.target_patterns if pattern else [""]
             for parameter in (target, *(target.replace(first, other) for other in others)):
                 self._sources[parameter].append(source)
+        for parameter, sources in self._sources.items():
+            self._sources[parameter] = kept = _without_rivals(parameter, sources)
+            used = {source.name for source in kept}
+            self.unused += [source.name for source in sources if source.name not in used]
 
     def dense(self, layers: Sequence[Geometry]) -> dict[str, Weight]:
         """All but the experts' matrices, by checkpoint name."""
@@ -100,8 +117,20 @@ class Matching:
 
     def _required(self, name: str) -> list[_Source]:
         if name not in self._sources:
-            raise tensor_error(self.origin, name, "is missing")
+            raise self._missing(name)
         return self._sources[name]
+
+    def _missing(self, name: str) -> CheckpointError:
+        """Tensors of the same layer that have no place are most likely this one, stored otherwise."""
+        layer, problem = re.search(r"\.\d+\.|$", name)[0], "is missing"  # type: ignore[index]
+        near = [other for other in self.unused if re.search(rf"^\D*{re.escape(layer)}", other)]
+        if layer and near:
+            twin = difflib.get_close_matches(name, near, 1, 0)[0]
+            problem += (
+                f", and the model has no place for {twin}: the checkpoint is in an older layout, "
+                f"or another that transformers {transformers.__version__} does not convert"
+            )
+        return tensor_error(self.origin, name, problem)
 
     def _projections(
         self, layer: Geometry, parameter: str, rows: int, columns: int
@@ -125,7 +154,7 @@ class Matching:
         for pattern in converter.source_patterns:
             found = [source for source in sources if source.pattern == pattern]
             if not found:
-                raise tensor_error(self.origin, f"{pattern} of {layer.name}", "is missing")
+                raise self._missing(f"{pattern} of {layer.name}")
             if merge in steps:
                 projections.append(self._per_expert(found, layer.num_experts, rows, columns))
             else:
@@ -146,5 +175,5 @@ class Matching:
         assert numbered is not None
         if missing := set(range(count)) - set(matrices):
             name = f"{numbered[1]}{min(missing)}{numbered[3]}"
-            raise tensor_error(self.origin, name, "is missing")
+            raise self._missing(name)
         return [matrices[expert] for expert in range(count)]

@@ -1,7 +1,7 @@
 """The module that stands in for a transformers model's experts."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,10 @@ from moekit.kernels.gpu_moe import moe_experts
 from moekit.kernels.models._host_queue import HostQueue
 
 _GPU_TENSORS = ("gate_up", "down", "gate_up_bias", "down_bias")
+_NO_ADAPTERS = (
+    "packed experts have no parameters for an adapter to change: give the adapter as "
+    'load_model(adapter=...), or use from_pretrained(..., experts_implementation="moekit")'
+)
 
 
 class PackedExperts(torch.nn.Module):
@@ -34,6 +38,8 @@ class PackedExperts(torch.nn.Module):
         device: torch.device,
     ) -> None:
         super().__init__()
+        # The parameters of the module that this one stands in for, on the meta device.
+        self.replaced: dict[str, torch.nn.Parameter] = {}
         self.num_experts = layer.geometry.num_experts
         self.activation = layer.geometry.gating.activation
         self.gpu_experts = tuple(gpu_experts)
@@ -52,6 +58,25 @@ class PackedExperts(torch.nn.Module):
             self.register_buffer(name, tensor, persistent=False)
         # A number, because a CPU tensor among a graph's inputs would rule out CUDA graphs.
         self._handle = int(ops.new_handle(self))
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        """peft looks for its targets here, and would pass over experts that it does not find."""
+        if not recurse:
+            for name, parameter in self.replaced.items():
+                yield f"{prefix}.{name}" if prefix else name, parameter
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("replaced", ()):
+            raise AttributeError(f"{name}: {_NO_ADAPTERS}")
+        return super().__getattr__(name)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        # peft loads with strict=False, and does not look at what was left over.
+        if adapted := [name for name in state if name.startswith(prefix) and ".lora_" in name]:
+            raise ValueError(f"{adapted[0]}: {_NO_ADAPTERS}")
+        super()._load_from_state_dict(state, prefix, *others)
 
     def extra_repr(self) -> str:
         on_gpu = len(self.gpu_experts)

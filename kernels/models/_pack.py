@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.utils.logging import tqdm
@@ -58,6 +59,6 @@ def pack_model(
             if not (writer and name in replaced):
                 yield name, checkpoint.read_dense(name)
 
-    return write_packed(
-        destination, checkpoint.files, layers(), dense(), writer.manifest if writer else {}
-    )
+    extra: dict[str, Any] = {"left_out": checkpoint.unused} if checkpoint.unused else {}
+    extra |= writer.manifest if writer else {}
+    return write_packed(destination, checkpoint.files, layers(), dense(), extra)

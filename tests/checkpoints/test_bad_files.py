@@ -109,7 +109,7 @@ def test_shards_that_disagree_with_their_index(tmp_path):
 def test_folders_that_hold_no_model(folder):
     assert_refused(folder / "absent", folder / "absent", "not a folder")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    assert_refused(folder, folder, "neither model.safetensors")
+    assert_refused(folder, folder, "neither model.safetensors", "pytorch_model.bin is an older")
     tiny.edit_config(folder, hidden_size="wide")
     assert_refused(folder, folder / "config.json", "hidden_size")
     tiny.edit_config(folder, model_type="future_moe")
@@ -130,6 +130,30 @@ def test_folders_that_hold_no_model(folder):
 def test_unsupported_quantisation(folder, settings, problem):
     tiny.edit_config(folder, quantization_config=settings)
     assert_refused(folder, folder / "model.safetensors", "mlp.experts.0.", problem)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quantization_config": "x"},
+        {"text_config": [1]},
+        {"quantization_config": {"quant_method": "fp8", "config_groups": "x"}},
+        {"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 0]}},
+        {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32]}},
+    ],
+)
+def test_settings_of_the_wrong_type(settings, tmp_path):
+    formats.fp8("qwen3_moe", tmp_path, block=32)
+    tiny.edit_config(tmp_path, **settings)
+    assert_refused(tmp_path, tmp_path / "config.json", *settings)
+
+
+def test_the_hubs_own_reason_is_given(monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError("401 Client Error.\n\nAccess to model a/b is restricted.")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    assert_refused("a/b", "401 Client Error. Access to model a/b is restricted.")
 
 
 def test_fp8_scales_of_another_block_size(tmp_path):

@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import contextlib
 import threading
 import weakref
+from unittest import mock
 
 import huggingface_hub
 import psutil
@@ -12,8 +14,42 @@ import torch
 import transformers
 
 from moekit.golden.compare import Tolerance, assert_close
+from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import CpuPool, load_model
 from tests.models import tiny
+
+# For a whole matrix. The tiny models' values fit bf16, and the best 16 levels leave 9.7%.
+WEIGHT_ERROR = {"bf16": 0, "int8": 0.01, "int4": 0.11}
+
+
+def each_layer(model, reference, format):
+    tiny.assert_matches(model, reference, format, against="dequantized")
+
+
+def end_to_end(model, reference, format):
+    logits = tiny.logits_with_one_routing(model, reference)
+    assert_close(*logits, layer_tolerance(format), name="logits")
+
+
+CHECKS = [each_layer, end_to_end]
+
+
+def routed(model):
+    """The ids that each layer gets."""
+    ids = {}
+    with contextlib.ExitStack() as hooks:
+        for module in tiny.experts_of(model):
+            hook = module.register_forward_pre_hook(lambda m, a: ids.update({m: a[1].flatten()}))
+            hooks.enter_context(hook)
+        model(tiny.tokens())
+    return ids
+
+
+def dropping(module, expert):
+    def forward(x, ids, weights):
+        return type(module).forward(module, x, ids.masked_fill(ids == expert, -1), weights)
+
+    return mock.patch.object(module, "forward", forward)
 
 
 @pytest.mark.parametrize("format", ["bf16", "int8", "int4"])
@@ -22,7 +58,37 @@ def test_published_layout_matches_eager(family, format):
     model = load_model(tiny.published(family), format=format)
     assert tiny.formats_of(model) == {format}
     assert type(model).__module__.startswith("transformers.models.")
-    tiny.assert_matches(model, tiny.eager(tiny.published(family)), format)
+    reference = tiny.eager(tiny.published(family))
+    assert tiny.take_expert_weights(reference, model) <= WEIGHT_ERROR[format]
+    for check in CHECKS:
+        check(model, reference, format)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_those_checks_fail_when_any_one_expert_is_dropped(format, check):
+    model, reference = load_model(folder := tiny.published("mixtral"), format), tiny.eager(folder)
+    tiny.take_expert_weights(reference, model)
+    used = [(module, expert) for module, ids in routed(model).items() for expert in ids.unique()]
+    assert len(used) > tiny.EXPERTS
+    for module, expert in used:
+        with dropping(module, expert), pytest.raises(AssertionError, match=r"expert output|logits"):
+            check(model, reference, format)
+
+
+def test_the_divergence_of_int4_is_limited():
+    model, reference = load_model(folder := tiny.published("mixtral"), "int4"), tiny.eager(folder)
+
+    def divergence():
+        logits = tiny.logits_with_one_routing(model, reference, 128)
+        ours, theirs = (values.flatten(0, 1).log_softmax(1) for values in logits)
+        return torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+
+    limit = 0.011  # It is 0.0088.
+    assert divergence() < limit
+    for module in tiny.experts_of(model):
+        with dropping(module, routed(model)[module].mode().values):
+            assert divergence() > limit
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -72,6 +138,14 @@ def test_half_precision(dtype):
     assert model(tiny.tokens()).logits.isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_without_a_configured_dtype_auto_is_the_weights(dtype, tmp_path):
+    tensors = tiny.read_tensors(tiny.copy("gpt_oss", tmp_path))
+    tiny.write_tensors(tmp_path, {name: tensor.to(dtype) for name, tensor in tensors.items()})
+    tiny.edit_config(tmp_path, dtype=None)
+    assert load_model(tmp_path, dtype="auto").dtype == dtype
+
+
 def test_kimi_k2_is_read_as_deepseek_v3(tmp_path):
     remote_code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
     tiny.edit_config(tiny.copy("deepseek_v3", tmp_path), model_type="kimi_k2", auto_map=remote_code)
@@ -111,12 +185,6 @@ def test_backward_fails_rather_than_skipping_the_experts(compiled):
     loss = model(ids, labels=ids).loss
     with pytest.raises(RuntimeError, match="no gradients"):
         loss.backward()
-
-
-def test_save_pretrained_refuses_to_drop_the_experts(tmp_path):
-    with pytest.raises(NotImplementedError, match="moekit pack"):
-        load_model(tiny.published("mixtral")).save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_deleted_model_frees_its_experts():

@@ -27,12 +27,13 @@ for folder in map(pathlib.Path, sys.argv[2:]):
 """
 
 
-def test_granite_in_int8_stays_close_to_float32_and_answers():
+def test_granite_stays_close_to_float32_and_answers():
     reference = real_model.RealModel(GRANITE)
     tokens = reference.tokenize(real_model.SAMPLE_TEXT)[:1024].view(4, 256)
     wanted = reference.logits(tokens, reference.float32_experts).flatten(0, 1)
-    model = load_model(GRANITE, format="int8", dtype=torch.float32)
-    assert divergence.by_token(wanted, model(tokens).logits.flatten(0, 1))["kl"].mean() <= 0.003
+    for format, limit in {"int4": 0.06, "int8": 0.003}.items():
+        model = load_model(GRANITE, format=format, dtype=torch.float32)
+        assert divergence.by_token(wanted, model(tokens).logits.flatten(0, 1))["kl"].mean() <= limit
     chat = transformers.pipeline("text-generation", model=model, tokenizer=GRANITE, device="cpu")
     question = [{"role": "user", "content": "What is the capital of France?"}]
     (result,) = chat(question, max_new_tokens=12, do_sample=False)

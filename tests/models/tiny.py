@@ -161,6 +161,36 @@ def assert_matches(model, reference, format, *, against="original", length=24):
     assert not seen
 
 
+def take_expert_weights(reference, model):
+    """Gives the reference the values that the kernels compute with, and returns how far they moved.
+
+    Against the original weights, int4's own error would hide that of a dropped expert.
+    """
+    moved = []
+    for ours, theirs in zip(experts_of(model), experts_of(reference), strict=True):
+        for expert in range(theirs.num_experts):
+            gate_up, down = theirs.gate_up_proj[expert], theirs.down_proj[expert]
+            if theirs.is_transposed:
+                matrices = gate_up.T[0::2], gate_up.T[1::2], down.T
+            else:
+                matrices = *gate_up.chunk(2), down
+            for matrix, values in zip(matrices, ours.cpu_layer.dequantize(expert), strict=True):
+                moved.append(float((values - matrix).norm() / matrix.norm()))
+                matrix.copy_(values)
+    return max(moved)
+
+
+def logits_with_one_routing(model, reference, length=24):
+    """Both models' logits. Each runs its own experts, but on the reference's routing."""
+    routings, ids = [], tokens(length)
+    with contextlib.ExitStack() as hooks:
+        for theirs, ours in zip(experts_of(reference), experts_of(model), strict=True):
+            hooks.enter_context(theirs.register_forward_pre_hook(lambda _, a: routings.append(a[1:])))
+            hooks.enter_context(ours.register_forward_pre_hook(lambda _, a: (a[0], *routings.pop(0))))
+        wanted = reference(ids).logits
+        return model(ids).logits, wanted
+
+
 def without_routing_choices(family, folder):
     """Every token uses every expert, so the logits move only as far as the rounding does."""
     edit_config(copy(family, folder), num_experts_per_tok=EXPERTS)

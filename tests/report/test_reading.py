@@ -23,6 +23,11 @@ def read(tmp_path):
     return read
 
 
+def test_half_a_surrogate_pair_is_replaced(read):
+    (found,), _ = read(json.dumps(record(1.0, implementation="a\ud800b")))
+    assert found.implementation == "a?b"
+
+
 FORMS = {
     "crlf": TEXT.replace("\n", "\r\n"),
     "cr": TEXT.replace("\n", "\r"),

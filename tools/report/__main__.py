@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
     try:
         from moekit.tools.report import page
     except ModuleNotFoundError as error:
-        raise _cli.UsageError(f"needs {error.name}: pip install 'moekit[report]'") from error
+        raise _cli.UsageError(f"needs {error.name}: pip install jinja2 matplotlib") from error
     folder = Path(_OUTPUT.value).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -23,6 +23,8 @@ def read(path: Path, warn: Callable[[str], None]) -> list[Result]:
         try:
             if not isinstance(record, dict):
                 raise BadRecord("it is not a JSON object")
+            # JSON can spell half a surrogate pair, which nothing can print or draw.
+            record = json.loads(json.dumps(record, ensure_ascii=False).encode(errors="replace"))
             if "schema_version" not in record:
                 record = ktransformers.convert(record)
             results.append(Result.of(record))
