@@ -5,8 +5,9 @@ reads. `WideningLinear` keeps their weights in the checkpoint's bf16 and widens 
 read, which halves that and loses nothing. `PackedLinear` quantises them.
 """
 
+import collections
 import copy
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.base.torch import ops
 from moekit.kernels.cpu_matmul import PackedMatrix, multiply_plain
+from moekit.kernels.models._narrow import NarrowParameter, narrowed
 from moekit.kernels.models._read_only import ReadOnlyWeight, WatchedParameter
 
 # Models only call these. Some others have their weight read, and must keep its type.
@@ -27,24 +29,75 @@ _WIDENED_VALUES = 1 << 22
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+def _refuse_to_pickle(layer: Any) -> NoReturn:
+    raise TypeError("a model from load_model cannot be pickled: store it with `moekit pack`")
+
+
+def _ordinary_copy(layer: torch.nn.Linear, memo: dict[int, Any]) -> torch.nn.Linear:
+    """peft copies a layer in order to train or overwrite it."""
+    clone = torch.nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    weight = layer.weight
+    if isinstance(weight, NarrowParameter):
+        clone.weight = torch.nn.Parameter(weight.to(torch.float32, copy=True), requires_grad=False)
+    elif isinstance(weight, ReadOnlyWeight):
+        clone.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
+    else:
+        clone.weight = copy.deepcopy(weight, memo)
+    clone.bias = copy.deepcopy(layer.bias, memo)
+    return clone.train(layer.training)
+
+
 class WideningLinear(torch.nn.Linear):
+    """Multiplies by `matrix`, which is `weight` unless that is tied to a float32 embedding.
+
+    An edit is never rounded: a weight that is written to becomes float32 first.
+    """
+
     def __init__(
-        self, weight: torch.Tensor, bias: torch.nn.Parameter | None, pool: CpuPool
+        self,
+        weight: torch.Tensor,
+        bias: torch.nn.Parameter | None,
+        pool: CpuPool,
+        tied: torch.nn.Parameter | None = None,
     ) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        self.weight = torch.nn.Parameter(weight, requires_grad=False)
         self.register_parameter("bias", bias)
         self._pool = pool
+        # The tied weight, its state, and its values in that state, in bf16 if they fit.
+        self._copy: tuple[torch.Tensor, tuple[int, int], torch.Tensor] | None = None
+        if tied is None:
+            self.weight = NarrowParameter(weight, requires_grad=False)
+        else:
+            tied.__class__ = WatchedParameter
+            self.weight, self._copy = tied, (tied, (tied._version, tied.data_ptr()), weight)
+
+    @property
+    def matrix(self) -> torch.Tensor:
+        """Whoever keeps it must check that it is still this one."""
+        weight = self.weight
+        if self._copy is None or weight is not self._copy[0]:
+            return weight
+        if (state := (weight._version, weight.data_ptr())) != self._copy[1]:
+            narrow = narrowed(weight.detach())
+            self._copy = weight, state, weight if narrow is None else narrow
+        return self._copy[2]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, bias = self.weight, self.bias
-        if input.requires_grad or weight.requires_grad or not _fits(input, weight):
+        weight, bias, is_compiling = self.weight, self.bias, torch.compiler.is_compiling()
+        # A graph could not notice an edit of a tied weight, so it does not use the copy.
+        matrix = weight if is_compiling or weight.requires_grad else self.matrix
+        if input.requires_grad or weight.requires_grad or not _fits(input, matrix):
             return F.linear(input, weight.to(input.dtype), bias)
-        if torch.compiler.is_compiling():
-            y: torch.Tensor = torch.ops.moekit.widening_linear(self._pool.handle, input, weight)
+        if is_compiling:
+            y: torch.Tensor = torch.ops.moekit.widening_linear(self._pool.handle, input, matrix)
         else:
-            y = _linear(self._pool, input, weight)
+            y = _linear(self._pool, input, matrix)
         return y if bias is None else y.add_(bias)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Linear:
+        return _ordinary_copy(self, memo)
+
+    __getstate__ = _refuse_to_pickle
 
 
 def _fits(x: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -86,18 +139,16 @@ ops.define(
 def narrow_linears(model: torch.nn.Module, pool: CpuPool) -> None:
     """Replaces each listed float32 layer whose values all fit bf16."""
     names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    parameters = model.named_parameters(remove_duplicate=False)
+    uses = collections.Counter(id(parameter) for _, parameter in parameters)
     for name in names:
         if name.rpartition(".")[2] not in _NAMES:
             continue
         layer = model.get_submodule(name)
-        weight = layer.get_parameter("weight").detach()
-        if weight.dtype is torch.float32:
-            narrow = weight.bfloat16().contiguous()
-            step = max(_WIDENED_VALUES // weight.shape[1], 1)
-            if all(
-                map(torch.equal, map(torch.Tensor.float, narrow.split(step)), weight.split(step))
-            ):
-                model.set_submodule(name, WideningLinear(narrow, layer._parameters["bias"], pool))
+        weight = layer.get_parameter("weight")
+        if (narrow := narrowed(weight.detach())) is not None:
+            tied = weight if uses[id(weight)] > 1 else None
+            model.set_submodule(name, WideningLinear(narrow, layer._parameters["bias"], pool, tied))
 
 
 class PackedLinear(torch.nn.Linear):
@@ -157,15 +208,9 @@ class PackedLinear(torch.nn.Linear):
         return None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Linear:
-        """An ordinary layer, because peft copies a layer in order to train or overwrite it."""
-        layer = torch.nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
-        weight = self._parameters.get("weight")
-        if weight is None:
-            layer.weight = torch.nn.Parameter(self.weight.clone(), requires_grad=False)
-        else:
-            layer.weight = copy.deepcopy(weight, memo)
-        layer.bias = copy.deepcopy(self.bias, memo)
-        return layer.train(self.training)
+        return _ordinary_copy(self, memo)
+
+    __getstate__ = _refuse_to_pickle
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         if "weight" not in self._parameters and prefix + "weight" in state:

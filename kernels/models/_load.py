@@ -96,6 +96,9 @@ def load_model(
         module.replaced = dict(checkpoint.skeleton.get_submodule(layer.geometry.name).named_parameters())
         model.set_submodule(layer.geometry.name, module)
     replace_methods(model)
+    for part in (*model.modules(), *model.parameters()):
+        # Or transformers would give our layers random weights when it loads an adapter.
+        part._is_hf_initialized = True
     model.requires_grad_(False).eval()
     if device.type == "cpu":
         native.install(model, pool or default_pool())

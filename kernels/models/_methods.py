@@ -1,8 +1,7 @@
 """The methods of a transformers model that would overlook packed weights, and their replacements."""
 
-import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -10,21 +9,29 @@ import transformers
 
 from moekit.kernels.cpu_matmul import packed_bytes
 from moekit.kernels.models._linear import PackedLinear, WideningLinear
+from moekit.kernels.models._narrow import widened
 from moekit.kernels.models._module import PackedExperts
 
 
 def replace_methods(model: torch.nn.Module) -> None:
     """On the model, and on each model inside it that holds packed weights."""
-    methods = save_pretrained, num_parameters, get_memory_footprint, resize_token_embeddings
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel) and any(_packed(part)):
-            for method in methods:
-                # A strong reference would keep the weights until the next garbage collection.
-                setattr(part, method.__name__, functools.partial(_call, method, weakref.ref(part)))
+            for name in _METHODS:
+                setattr(part, name, _Bound(name, part))
 
 
-def _call(method: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
-    return method(model(), *arguments, **options)
+class _Bound:
+    """A method of one model. A strong reference would keep it until the next garbage collection."""
+
+    def __init__(self, name: str, model: torch.nn.Module) -> None:
+        self._name, self._model = name, weakref.ref(model)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return _METHODS[self._name](self._model(), *arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Bound, (self._name, self._model())
 
 
 def _packed(model: torch.nn.Module) -> Iterator[PackedExperts | PackedLinear]:
@@ -49,6 +56,9 @@ def num_parameters(model: Any, only_trainable: bool = False, *arguments: Any, **
 
 def get_memory_footprint(model: Any, return_buffers: bool = True) -> int:
     size: int = type(model).get_memory_footprint(model, return_buffers)
+    for part in model.modules():
+        if isinstance(part, WideningLinear) and part.matrix is not part.weight:
+            size += part.matrix.nbytes
     for part in _packed(model):
         if isinstance(part, PackedLinear):
             size += packed_bytes(part.matrix.format, *part.matrix.shape)
@@ -59,10 +69,17 @@ def get_memory_footprint(model: Any, return_buffers: bool = True) -> int:
     return size
 
 
-def resize_token_embeddings(model: Any, *arguments: Any, **options: Any) -> Any:
-    """transformers builds the new head from the old one's weight, which must be an ordinary one."""
-    head = model.get_output_embeddings()
-    if any(value is not None for value in (*arguments[:2], *options.values())):
-        if isinstance(head, WideningLinear):
-            head.weight.data = head.weight.data.to(model.dtype)
-    return type(model).resize_token_embeddings(model, *arguments, **options)
+def _in_float32(name: str) -> Callable[..., Any]:
+    """A new head or adapter gets the type of the weight beside it, and must not be bf16."""
+
+    def method(model: Any, *arguments: Any, **options: Any) -> Any:
+        with widened(model.parameters() if model.dtype is torch.float32 else ()):
+            return getattr(type(model), name)(model, *arguments, **options)
+
+    return method
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    **{method.__name__: method for method in (save_pretrained, num_parameters, get_memory_footprint)},
+    **{name: _in_float32(name) for name in ("resize_token_embeddings", "load_adapter", "add_adapter")},
+}

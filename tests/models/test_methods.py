@@ -1,5 +1,7 @@
 """What people do with any transformers model works on a loaded one, or is refused by name."""
 
+import pickle
+
 import peft
 import pytest
 import torch
@@ -55,6 +57,60 @@ def test_resizing_the_vocabulary_keeps_the_old_logits(size, family, dense_format
     assert_close(after[..., :kept], before[..., :kept], tolerance)
 
 
+def nudged(reference):
+    """Float32 values that bf16 cannot hold, for all but the experts."""
+    for name, parameter in reference.named_parameters():
+        if ".experts." not in name:
+            parameter.mul_(1 + 2**-10)
+    return {name: t for name, t in reference.state_dict().items() if ".experts." not in name}
+
+
+@HEADS
+def test_a_state_dict_of_float32_values_is_kept(family):
+    model, reference = pair(family)
+    model.load_state_dict(reference.state_dict(), strict=False)
+    assert model.lm_head.matrix.dtype == torch.bfloat16  # These values fit.
+    model.load_state_dict(state := nudged(reference))
+    assert all(torch.equal(tensor, state[name]) for name, tensor in model.state_dict().items())
+    tiny.assert_matches(model, reference, "bf16")
+
+
+EDITS = {
+    "method": lambda weight: weight.mul_(1.001),
+    "data": lambda weight: weight.data.mul_(1.001),
+    "item": lambda weight: weight.__setitem__(5, 0.123),
+    "operator": lambda weight: weight.__iadd__(1e-3),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_a_weight_is_not_rounded(edit):
+    model, reference = pair("mixtral")
+    before = model(tiny.tokens()).logits
+    for head in (model.lm_head, reference.lm_head):
+        EDITS[edit](head.weight)
+    assert torch.equal(model.lm_head.weight, reference.lm_head.weight)
+    assert not torch.equal(model(tiny.tokens()).logits, before)
+
+
+@pytest.mark.parametrize("value", [0.5, 0.123])
+@pytest.mark.parametrize("part", ["get_input_embeddings", "get_output_embeddings"])
+def test_a_tied_embedding_stays_tied(part, value):
+    model, ids = load_model(tiny.published("granitemoe")), tiny.tokens()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.lm_head.matrix.dtype == torch.bfloat16
+    model(ids)
+    getattr(model, part)().weight.data[3] = value
+    wanted = model.model(ids).last_hidden_state.sum(-1) * value / model.config.logits_scaling
+    assert_close(model(ids).logits[..., 3], wanted, tiny.FLOAT32)
+
+
+@DENSE
+def test_pickling_names_the_way_to_store_a_model(dense_format):
+    with pytest.raises(TypeError, match="moekit pack"):
+        pickle.dumps(load_model(tiny.published("mixtral"), dense_format=dense_format))
+
+
 def test_a_state_dict_is_packed_again_for_a_packed_layer():
     model = load_model(tiny.published("mixtral"), dense_format="int8")
     values = torch.randn(model.lm_head.weight.shape, generator=torch.Generator().manual_seed(0))
@@ -98,7 +154,12 @@ def test_an_adapters_expert_tensors_are_never_left_over():
         load_model(tiny.published("mixtral")).load_state_dict(state, strict=False)
 
 
-def test_an_adapter_on_attention_applies(tmp_path):
+@pytest.mark.parametrize("way", ["peft", "merged", "load_adapter"])
+def test_an_adapter_on_the_other_layers_applies(way, tmp_path):
     reference = adapter("qwen3_moe", tmp_path, target_modules=["q_proj", "v_proj"])
     model = load_model(tiny.published("qwen3_moe"), "bf16")
-    tiny.assert_matches(peft.PeftModel.from_pretrained(model, tmp_path), reference, "bf16")
+    if way == "load_adapter":
+        model.load_adapter(str(tmp_path))
+    else:
+        model = peft.PeftModel.from_pretrained(model, tmp_path)
+    tiny.assert_matches(model.merge_and_unload() if way == "merged" else model, reference, "bf16")

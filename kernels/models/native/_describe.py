@@ -26,6 +26,7 @@ from moekit.kernels.formats import ACTIVATIONS
 from moekit.kernels.formats.gating import activate
 from moekit.kernels.models._linear import PackedLinear, WideningLinear
 from moekit.kernels.models._module import PackedExperts
+from moekit.kernels.models._narrow import NarrowParameter
 from moekit.kernels.models._read_only import WatchedParameter
 
 _GROUPED = ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm", "sinks")
@@ -48,7 +49,7 @@ def members(module: nn.Module, known: Collection[str]) -> dict[str, Any]:
 
 def _held(tensor: Tensor | None) -> Tensor | None:
     """The same memory, which then stays alive even if the parameter is given other data."""
-    if tensor is not None and type(tensor) not in (Tensor, nn.Parameter, WatchedParameter):
+    if tensor is not None and type(tensor) not in (Tensor, nn.Parameter, NarrowParameter, WatchedParameter):
         raise ValueError(f"a weight is a {type(tensor).__name__}")
     return None if tensor is None else tensor.detach()
 
@@ -59,7 +60,8 @@ def linear(module: Any) -> Linear:
     if type(module) is PackedLinear:
         return Linear(module.matrix, _held(module.bias))
     if type(module) in (nn.Linear, WideningLinear):
-        return Linear(_held(module.weight), _held(module.bias))
+        weight = module.matrix if type(module) is WideningLinear else module.weight
+        return Linear(_held(weight), _held(module.bias))
     kind = type(module)
     raise ValueError(f"a projection is a {kind.__module__.partition('.')[0]} {kind.__name__}")
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from moekit.kernels._native import decoder as _native
-from moekit.kernels.models._linear import PackedLinear
+from moekit.kernels.models._linear import PackedLinear, WideningLinear
+from moekit.kernels.models._read_only import WatchedParameter
 from moekit.kernels.models.native import _transformers
 
 
@@ -20,7 +21,10 @@ class Snapshot:
         self._modules = modules = list(modules)
         # Asking a tied head for its matrix packs it again if the embedding was edited.
         self._tied = [
-            (m, m.matrix) for m in modules if type(m) is PackedLinear and "weight" in m._parameters
+            (m, m.matrix)
+            for m in modules
+            if type(m) in (PackedLinear, WideningLinear)
+            and type(m._parameters.get("weight")) is WatchedParameter
         ]
         self._classes = list(map(type, modules))
         # A model's code can be patched in its classes and in the functions beside them.
