@@ -33,13 +33,16 @@ def _projections(module: Any) -> tuple[str, str]:
 
 def _unknown_flags(module: Any) -> Iterator[str]:
     options = inspect.signature(moe.use_experts_implementation).parameters
+    gate = inspect.unwrap(module._apply_gate)
+    gate_reads = gate.__code__.co_names if hasattr(gate, "__code__") else ()
     for name, value in vars(module).items():
         if name in _KNOWN_FLAGS:
             continue
         if name in options:
             if value != options[name].default:
                 yield f"{name}={value!r}"
-        elif value is True and not name.startswith("_"):  # Wrappers such as FSDP leave private ones.
+        # Wrappers such as FSDP leave private ones. The gating's probe judges those that it reads.
+        elif value is True and not name.startswith("_") and name not in gate_reads:
             yield f"{name}=True"
 
 
@@ -48,7 +51,11 @@ def _unknown_members(module: Any) -> Iterator[str]:
     known = {*names, *(f"{name}_bias" for name in names if module.has_bias)}
     # The gating's probe judges act_fn. A parametrization, as peft adds, runs when a weight is read.
     known |= {"act_fn", "parametrizations"}
-    members = {"parameter": module._parameters, "buffer": module._buffers, "module": module._modules}
+    members = {
+        "parameter": module._parameters,
+        "buffer": module._buffers,
+        "module": module._modules,
+    }
     for kind, table in members.items():
         for name, member in table.items():
             is_idle = member is None or type(member) is torch.nn.Identity

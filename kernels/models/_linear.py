@@ -217,7 +217,9 @@ class PackedLinear(torch.nn.Linear):
             state, old = dict(state), self._matrix
             weight = state.pop(prefix + "weight").detach()
             if weight.shape != old.shape:
-                raise RuntimeError(f"{prefix}weight has shape {[*weight.shape]}, not {[*old.shape]}")
+                raise RuntimeError(
+                    f"{prefix}weight has shape {[*weight.shape]}, not {[*old.shape]}"
+                )
             self._matrix = PackedMatrix(weight.float().cpu(), old.format, pool=old.pool)
         super()._load_from_state_dict(state, prefix, *others)
 

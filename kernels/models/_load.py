@@ -93,7 +93,9 @@ def load_model(
         narrow_linears(model, pool or default_pool())
     for layer, on_gpu in zip(tqdm(layers, desc="Loading experts"), placement, strict=True):
         module = PackedExperts(layer, on_gpu, format, pool, dtype, device)
-        module.replaced = dict(checkpoint.skeleton.get_submodule(layer.geometry.name).named_parameters())
+        module.replaced = dict(
+            checkpoint.skeleton.get_submodule(layer.geometry.name).named_parameters()
+        )
         model.set_submodule(layer.geometry.name, module)
     replace_methods(model)
     for part in (*model.modules(), *model.parameters()):

@@ -12,7 +12,14 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from moekit.kernels.checkpoints import CheckpointError, Geometry, Matrix, Weight, tensor_error, unstack
+from moekit.kernels.checkpoints import (
+    CheckpointError,
+    Geometry,
+    Matrix,
+    Weight,
+    tensor_error,
+    unstack,
+)
 
 MATRICES = ("gate_up_proj", "down_proj")
 _BIASES = ("gate_up_proj_bias", "down_proj_bias")
@@ -121,7 +128,7 @@ class Matching:
         return self._sources[name]
 
     def _missing(self, name: str) -> CheckpointError:
-        """Tensors of the same layer that have no place are most likely this one, stored otherwise."""
+        """Tensors of the same layer that have no place are probably this one, stored otherwise."""
         layer, problem = re.search(r"\.\d+\.|$", name)[0], "is missing"  # type: ignore[index]
         near = [other for other in self.unused if re.search(rf"^\D*{re.escape(layer)}", other)]
         if layer and near:

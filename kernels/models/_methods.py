@@ -1,4 +1,4 @@
-"""The methods of a transformers model that would overlook packed weights, and their replacements."""
+"""Replaces the methods of a transformers model that would overlook packed or narrowed weights."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,8 +9,8 @@ import transformers
 
 from moekit.kernels.cpu_matmul import packed_bytes
 from moekit.kernels.models._linear import PackedLinear, WideningLinear
-from moekit.kernels.models._narrow import widened
 from moekit.kernels.models._module import PackedExperts
+from moekit.kernels.models._narrow import widened
 
 
 def replace_methods(model: torch.nn.Module) -> None:
@@ -44,7 +44,9 @@ def save_pretrained(model: Any, *arguments: Any, **options: Any) -> NoReturn:
     )
 
 
-def num_parameters(model: Any, only_trainable: bool = False, *arguments: Any, **options: Any) -> int:
+def num_parameters(
+    model: Any, only_trainable: bool = False, *arguments: Any, **options: Any
+) -> int:
     count: int = type(model).num_parameters(model, only_trainable, *arguments, **options)
     for part in () if only_trainable else _packed(model):
         if isinstance(part, PackedExperts):
@@ -80,6 +82,12 @@ def _in_float32(name: str) -> Callable[..., Any]:
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
-    **{method.__name__: method for method in (save_pretrained, num_parameters, get_memory_footprint)},
-    **{name: _in_float32(name) for name in ("resize_token_embeddings", "load_adapter", "add_adapter")},
+    **{
+        method.__name__: method
+        for method in (save_pretrained, num_parameters, get_memory_footprint)
+    },
+    **{
+        name: _in_float32(name)
+        for name in ("resize_token_embeddings", "load_adapter", "add_adapter")
+    },
 }

@@ -36,7 +36,7 @@ class NarrowParameter(torch.nn.Parameter):
             self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
         torch.Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
 
-    data = property(lambda self: self.widen().data, _cast)  # type: ignore[assignment]
+    data = property(lambda self: self.widen().data, _cast)
 
     def copy_(self, other: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
         """`load_state_dict` comes this way, and values that fit need not slow the model down."""

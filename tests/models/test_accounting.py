@@ -67,6 +67,16 @@ def test_a_later_option_of_the_interface_is_named_unless_it_has_its_default(monk
     assert_both_refuse(folder, "weighting='input'")
 
 
+def test_a_flag_that_only_the_gate_reads_is_left_to_its_probe(monkeypatch):
+    def gate(self, x):
+        return torch.nn.functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[self.up_is_second]
+
+    folder = tiny.published("mixtral")
+    extend_experts(monkeypatch, lambda module: setattr(module, "up_is_second", True))
+    monkeypatch.setattr(MixtralExperts, "_apply_gate", gate)
+    assert tiny.experts_of(load_model(folder))[0].cpu_layer.activation == "silu"
+
+
 @pytest.mark.parametrize(
     "step", [lambda y: 1.05 * y, lambda y: y.clamp(-100, 100), lambda y: y + 0.01]
 )
@@ -100,7 +110,9 @@ def test_minimax_rotates_only_rotary_dim(tmp_path):
     config = json.loads((tiny.save(reference, tmp_path) / "config.json").read_text())
     theta = config.pop("rope_parameters")["rope_theta"]
     config.pop("partial_rotary_factor", None)
-    (tmp_path / "config.json").write_text(json.dumps(config | {"rotary_dim": 16, "rope_theta": theta}))
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"rotary_dim": 16, "rope_theta": theta})
+    )
     tiny.assert_matches(load_model(tmp_path, "bf16"), reference, "bf16")
     model = stock(tmp_path)
     if model.model.rotary_emb.inv_freq.shape == (8,):

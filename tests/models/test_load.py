@@ -1,8 +1,8 @@
 """`load_model` on unquantised checkpoints, against transformers' eager output."""
 
+import contextlib
 import ctypes
 import gc
-import contextlib
 import threading
 import weakref
 from unittest import mock

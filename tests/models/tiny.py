@@ -185,8 +185,12 @@ def logits_with_one_routing(model, reference, length=24):
     routings, ids = [], tokens(length)
     with contextlib.ExitStack() as hooks:
         for theirs, ours in zip(experts_of(reference), experts_of(model), strict=True):
-            hooks.enter_context(theirs.register_forward_pre_hook(lambda _, a: routings.append(a[1:])))
-            hooks.enter_context(ours.register_forward_pre_hook(lambda _, a: (a[0], *routings.pop(0))))
+            hooks.enter_context(
+                theirs.register_forward_pre_hook(lambda _, a: routings.append(a[1:]))
+            )
+            hooks.enter_context(
+                ours.register_forward_pre_hook(lambda _, a: (a[0], *routings.pop(0)))
+            )
         wanted = reference(ids).logits
         return model(ids).logits, wanted
 

@@ -49,7 +49,12 @@ def members(module: nn.Module, known: Collection[str]) -> dict[str, Any]:
 
 def _held(tensor: Tensor | None) -> Tensor | None:
     """The same memory, which then stays alive even if the parameter is given other data."""
-    if tensor is not None and type(tensor) not in (Tensor, nn.Parameter, NarrowParameter, WatchedParameter):
+    if tensor is not None and type(tensor) not in (
+        Tensor,
+        nn.Parameter,
+        NarrowParameter,
+        WatchedParameter,
+    ):
         raise ValueError(f"a weight is a {type(tensor).__name__}")
     return None if tensor is None else tensor.detach()
 
