@@ -112,13 +112,20 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         version = manifest["format_version"]
         entries = manifest["tensors"] if version == FORMAT_VERSION else {}
-        names = [name for name, entry in entries.items() if entry["sha256"]]
+        names = list(entries.keys())
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{path} is not a golden manifest") from None
     if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}; this moekit reads {FORMAT_VERSION}")
+        raise ValueError(
+            f"{path} has format version {version!r}; this moekit reads {FORMAT_VERSION}"
+        )
     for name in names:
         check_name(name)
+        match entries[name]:
+            case {"dtype": str(), "shape": list(shape), "sha256": str()}:
+                if all(type(size) is int for size in shape):
+                    continue
+        raise ValueError(f"{path} has a damaged entry for {name}: {entries[name]}")
     return manifest
 
 

@@ -82,7 +82,7 @@ class PackedFolder:
             raise CheckpointError(f"{path} is not the manifest of a packed model")
         if manifest.get("version") not in range(1, _VERSION + 1):
             raise CheckpointError(
-                f"{path} has format version {manifest.get('version')}, and this moekit reads "
+                f"{path} has format version {manifest.get('version')!r}, and this moekit reads "
                 f"versions 1 to {_VERSION}: upgrade moekit"
             )
         self._verify = verify

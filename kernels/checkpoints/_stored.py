@@ -154,6 +154,8 @@ def read_folder(folder: Path) -> dict[str, Stored]:
         problem = f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}"
         if older := min(folder.glob("pytorch_model*.bin*"), default=None):
             problem += f"; {older.name} is an older layout: save it again with transformers"
+        if (folder / "experts-00000.safetensors").is_file():
+            problem = f"{folder} is a packed model that has lost its moekit.json: pack it again"
         raise CheckpointError(problem)
     headers: dict[str, dict[str, Stored]] = {}
     tensors = {}

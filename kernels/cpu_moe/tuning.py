@@ -47,7 +47,7 @@ def _read_table(path: Path) -> dict[str, Tiling]:
     try:
         table: Any = json.loads(path.read_bytes())
         if table["version"] != _VERSION:
-            raise ValueError(f"this release reads version {_VERSION}, not {table['version']}")
+            raise ValueError(f"this release reads version {_VERSION}, not {table['version']!r}")
         return {key: Tiling(**sizes) for key, sizes in table["tilings"].items()}
     except (FileNotFoundError, NotADirectoryError):
         return {}

@@ -148,4 +148,5 @@ def _skeleton(files: Files) -> Any:
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config)
     except Exception as error:  # Each configuration class has its own kinds.
-        raise CheckpointError(f"{path} does not describe a valid model: {error}") from error
+        cause = f"{error} is unknown" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"{path} does not describe a valid model: {cause}") from error

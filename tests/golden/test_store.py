@@ -88,6 +88,8 @@ def test_another_programs_manifest_is_kept(tmp_path):
         ("bf16.bin", b"abcd", "checksum"),
         ("manifest.json", b'{"format_version": 2}', "version 2"),
         ("manifest.json", b'{"format_version": 1}', "not a golden manifest"),
+        ("manifest.json", b'{"format_version": "1"}', "version '1'"),
+        ("manifest.json", b'{"format_version": 1, "tensors": {"x": {}}}', "damaged entry for x"),
         ("manifest.json", b"[", "not a golden manifest"),
     ],
 )

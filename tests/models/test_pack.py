@@ -172,6 +172,9 @@ def test_the_manifest_may_be_reformatted_but_not_changed(tmp_path):
     path.write_text(json.dumps({**manifest, "experts": manifest["experts"][::-1]}))
     with pytest.raises(ValueError, match=r"moekit\.json is damaged"):
         load_model(tmp_path)
+    path.unlink()
+    with pytest.raises(ValueError, match=r"has lost its moekit\.json"):
+        load_model(tmp_path)
 
 
 def test_a_changed_configuration_is_used_with_a_warning(tmp_path):
