@@ -13,7 +13,8 @@ Page Arena::take(size_t wanted) {
   const auto is_full = [](const Slab& s) { return s.used == s.capacity && s.returned.empty(); };
   std::unique_lock lock(mutex_);
   if (slabs_.empty() || is_full(slabs_.front())) {
-    size_t bytes = std::max(std::min(std::max(wanted, taken_) * page_bytes, kSlabBytes), page_bytes);
+    size_t bytes =
+        std::max(std::min(std::max(wanted, taken_) * page_bytes, kSlabBytes), page_bytes);
     if (bytes >= kHugePage / 2) bytes = round_up(bytes, kHugePage);
     Slab slab{Pages(bytes), bytes / page_bytes, 0, {}};
     slab.returned.reserve(slab.capacity);

@@ -37,18 +37,20 @@ class CausalWork final : public Work {
  public:
   CausalWork(const Kernels& kernels, const Problem& problem, const Attention& op,
              const Cache& cache, const Queries& queries, Span* spans)
-      : op_(op), cache_(cache), queries_(queries), group_(op.heads / cache.kv_heads), spans_(spans) {
+      : op_(op),
+        cache_(cache),
+        queries_(queries),
+        group_(op.heads / cache.kv_heads),
+        spans_(spans) {
     const int64_t keys = std::min(cache.length() - cache.start(), problem.window);
-    const int most_rows = choose_tile_rows(problem, int64_t{queries.count} * op.heads, keys);
+    const int most_rows = choose_tile_rows(int64_t{queries.count} * op.heads, keys);
     int64_t count = 0;
     // Backwards, since later queries see more keys.
     for (int end = queries.count, begin; end > 0; end = begin) {
       const int sequence = queries.sequences[end - 1];
       for (begin = end - 1; begin > 0 && queries.sequences[begin - 1] == sequence;) --begin;
       const int64_t rows = int64_t{end - begin} * group_;
-      const int size = rows <= kernels.narrow_rows
-                           ? group_
-                           : padded(divide_up(rows, divide_up(rows, most_rows)));
+      const int size = rows <= kernels.narrow_rows ? group_ : even_tile_rows(rows, most_rows);
       for (int64_t offset = round_up(rows, size) - size; offset >= 0; offset -= size) {
         Span& span = spans[count++];
         span.first = int64_t{begin} * group_ + offset;
@@ -89,12 +91,16 @@ class CausalWork final : public Work {
     const uint8_t* mask = queries_.mask ? queries_.mask + sequence * queries_.mask_stride : nullptr;
     const int64_t row_bytes = cache_.row_bytes;
     int count = 0;
-    for (int position = begin; position < end; ++position, row += row_bytes) {
-      block.keys[count] = row;
-      block.positions[count] = position;
-      count += !mask || mask[position];
-    }
+    const auto list = [&](auto is_seen) {
+      for (int position = begin; position < end; ++position, row += row_bytes) {
+        block.keys[count] = row;
+        block.positions[count] = position;
+        count += is_seen(position);
+      }
+    };
+    mask ? list([&](int position) { return mask[position] != 0; }) : list([](int) { return true; });
     block.count = count;
+    block.stretch = row - block.keys[0];
   }
 
  private:

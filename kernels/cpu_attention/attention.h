@@ -24,7 +24,8 @@ struct Attention {
 struct Queries {
   int count = 0;
   const int32_t *sequences = nullptr, *positions = nullptr;
-  // Null, or [batch][mask_stride] by position. A key whose entry is 0 is skipped, whatever it holds.
+  // Null, or [batch][mask_stride] by position. A key whose entry is 0 is skipped, whatever it
+  // holds.
   const uint8_t* mask = nullptr;
   int64_t mask_stride = 0;
 };
@@ -32,9 +33,9 @@ struct Queries {
 // Of the queries, only the count matters, and the result also serves any smaller count.
 ScratchSize scratch_for(const Attention&, const Cache&, const Queries&, int threads);
 
-// q is [count][heads][key_dim] and out [count][heads][value_dim]. The whole team calls this, after a
-// barrier that follows the last `store`, and it ends with a barrier. It takes no lock and allocates
-// nothing. The bits do not depend on the number of threads.
+// q is [count][heads][key_dim] and out [count][heads][value_dim]. The whole team calls this, after
+// a barrier that follows the last `store`, and it ends with a barrier. It takes no lock and
+// allocates nothing. The bits do not depend on the number of threads.
 void attend(Team&, Scratch, const InstructionSet&, const Attention&, const Cache&, const Queries&,
             const float* q, float* out);
 

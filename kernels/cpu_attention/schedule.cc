@@ -5,23 +5,27 @@
 namespace moekit::cpu_attention {
 namespace {
 
-// Tiles are cut until there are about this many tasks. It cannot follow the number of threads,
-// since the cuts decide the order of the sums.
-constexpr int kTasks = kMaxSplits;
+// Tiles are cut into about kTasks tasks if those stay long, and otherwise into kFewTasks. This
+// cannot follow the number of threads, since the cuts decide the order of the sums.
+constexpr int kTasks = kMaxSplits, kFewTasks = 16;
+constexpr int kLongKeys = 256;
 
-int64_t most_splits(const Problem& p, int64_t keys) {
-  // A smaller task would not repay its start and its merge, and two would not repay a barrier.
-  constexpr int kTaskBytes = 32 << 10, kFewestSplits = 3;
+int choose_splits(const Problem& p, int64_t tiles, int64_t keys) {
+  // A smaller task would not repay its start and its merge, and two such would not repay a barrier.
+  constexpr int kTaskBytes = 32 << 10, kFewestShort = 3;
   const int64_t key_bytes = p.value_offset + (p.value_dim + p.tail_dim) * size_of(p.cache_type);
-  const int64_t splits = keys / std::max<int64_t>(kBlockKeys, kTaskBytes / key_bytes);
-  return splits < kFewestSplits ? 1 : splits;
+  const int64_t short_keys = std::max<int64_t>(kBlockKeys, kTaskBytes / key_bytes);
+  if (keys < kFewestShort * short_keys) return 1;
+  const int64_t wanted =
+      std::max(divide_up(kFewTasks, tiles), std::min(kTasks / tiles, keys / kLongKeys));
+  return std::min(wanted, keys / short_keys);
 }
 
 // One thread's part in a call. Task `i` is split `i % splits` of tile `i / splits`.
 class Runner {
  public:
   Runner(Scratch scratch, const Kernels& kernels, const Problem& problem, Work& work)
-      : splits(std::clamp<int64_t>(kTasks / work.tiles, 1, most_splits(problem, work.tile_keys))),
+      : splits(choose_splits(problem, work.tiles, work.tile_keys)),
         tasks(work.tiles * splits),
         kernels_(kernels),
         problem_(problem),
@@ -72,7 +76,8 @@ class Runner {
     const KeyRange all = work_.keys_of(task / splits);
     const auto cut = [&](int64_t split) {
       if (split == 0) return all.begin;
-      return std::min(round_up(all.begin + (all.end - all.begin) * split / splits, kGroup), all.end);
+      return std::min(round_up(all.begin + (all.end - all.begin) * split / splits, kGroup),
+                      all.end);
     };
     range_ = {cut(task % splits), cut(task % splits + 1)};
     list_more(block);
@@ -113,9 +118,9 @@ const Kernels& kernels_for([[maybe_unused]] const InstructionSet& isa) {
   return kPortableKernels;
 }
 
-int choose_tile_rows(const Problem& problem, int64_t rows, int64_t keys) {
+int choose_tile_rows(int64_t rows, int64_t keys) {
   for (int size : {kTileRows, kTileRows / 2, kTileRows / 3}) {
-    if (rows / size * most_splits(problem, keys) >= kTasks / 2) return size;
+    if (rows / size * divide_up(keys, kLongKeys) >= kTasks / 2) return size;
   }
   return kGroup;
 }

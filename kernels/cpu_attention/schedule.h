@@ -15,7 +15,7 @@ struct KeyRange {
   int64_t begin, end;
 };
 
-// One thread's view of a call's tiles. The most costly should come first.
+// A call's tiles. The most costly should come first.
 class Work {
  public:
   int64_t tiles = 0;
@@ -25,8 +25,8 @@ class Work {
 
   virtual void describe(int64_t index, Tile& tile) = 0;
   virtual KeyRange keys_of(int64_t index) = 0;
-  // Lists the keys at the start of a range that is not empty, and moves its start past them. It may
-  // list none, and need not pad the lists.
+  // Lists the first keys of a range in an empty block, and moves the range's start past them. It
+  // may list none, and need not pad the lists.
   virtual void list_keys(int64_t index, KeyRange& range, Block& block) = 0;
 
  protected:
@@ -35,7 +35,12 @@ class Work {
 
 // The rows for each tile of a call that has `rows` in all, each of which sees about `keys`. Large
 // tiles are more efficient, but there must be enough to share out.
-int choose_tile_rows(const Problem& problem, int64_t rows, int64_t keys);
+int choose_tile_rows(int64_t rows, int64_t keys);
+
+// The size that cuts `rows` into nearly equal tiles of whole groups, with at most `most` rows each.
+inline int even_tile_rows(int64_t rows, int most) {
+  return padded(divide_up(rows, divide_up(rows, most)));
+}
 
 // `rows` is the most that one tile can have.
 ScratchSize scratch_for_tiles(const Problem& problem, int64_t rows);

@@ -21,7 +21,7 @@ struct Problem {
   Dtype cache_type, query_type;
   // A key is `key_dim` entries in one place, and then `tail_dim` in another.
   int key_dim, tail_dim, value_dim;
-  // The bytes from a key to its value.
+  // The bytes from a key to its value; 0 if the value is the start of the key.
   int value_offset;
   // Whether keys and values can be read in whole groups. A key's padding must be zeros.
   bool is_padded;
@@ -49,11 +49,13 @@ struct Tile {
 // repeat their last entry to the end of the group.
 struct Block {
   int count;
+  // The bytes from the first key on that are worth prefetching.
+  int64_t stretch;
   const uint8_t *keys[kBlockKeys], *tails[kBlockKeys];
   int32_t positions[kBlockKeys];
 };
 
-// A row's result over some of its keys: its values, then the softmax's largest logit and its sum.
+// A row's result over some of its keys: its values, then its largest logit in base 2, and its sum.
 static constexpr int partial_floats(int value_dim) { return padded(value_dim) + kGroup; }
 
 // One way to compute a tile. Its state is in `memory`, which has tile_bytes().

@@ -8,9 +8,9 @@
 namespace moekit::cpu_attention {
 namespace {
 
-constexpr int kNarrowRows = kLanes / 2;
+constexpr int kNarrowRows = kLanes < 8 ? kLanes : 8;
 
-// kRows is a power of two. Rows past the tile's count have a query of zeros.
+// kRows is a power of two. Rows past the tile's last repeat it.
 template <int kRows>
 class Narrow {
  public:
@@ -23,11 +23,11 @@ class Narrow {
         value_vectors_(divide_up(p.value_dim, kLanes)) {}
 
   void start(const Tile& tile) {
-    for (int column = 0; column < key_columns(p_); column += kLanes) {
-      for (int r = 0; r < kRows; ++r) {
-        q_[column / kLanes * kRows + r] =
-            r < tile.count ? scaled_query(p_, tile.rows[r], column) : F32{};
-      }
+    const uint8_t* queries[kRows];
+    for (int r = 0; r < kRows; ++r)
+      queries[r] = query_at(p_, tile.rows[smaller(r, tile.count - 1)]);
+    for (int i = 0; i < key_columns(p_) / kLanes; ++i) {
+      load_queries(p_, queries, i * kLanes, reinterpret_cast<F32(*)[kRows]>(q_)[i]);
     }
     for (int i = 0; i < value_vectors_ * kRows; ++i) sums_[i] = F32{};
     float sinks[kLanes];
@@ -60,7 +60,7 @@ class Narrow {
 
   void finish(const Results& results) {
     const F32 sum = sum_lanes<kRows>(softmax_.sum), inverse = inverse_or_zero(sum);
-    for (int r = 0; r < results.tile.count; ++r) {
+    for (int r = 0; r < results.count; ++r) {
       results.set_softmax(r, softmax_.largest[r], sum[r]);
       for (int i = 0; i < value_vectors_; ++i) {
         results.set(r, i * kLanes, sums_[i * kRows + r] * inverse[r]);
@@ -69,9 +69,13 @@ class Narrow {
   }
 
  private:
-  // The keys whose logits fill a vector, and the vectors of a value that one pass takes.
-  static constexpr int kKeys = kLanes / kRows, kWidth = kRows == kNarrowRows && kLanes > 4 ? 2 : 4;
-  static constexpr int kStepKeys = 8;
+  // The keys whose logits fill a vector, the sums that fit in registers, and the vectors of a value
+  // that one pass therefore takes.
+  static constexpr int kKeys = kLanes / kRows, kSums = kLanes < 8 ? 8 : kLanes;
+  static constexpr int kWidth = kSums / kRows < 4 ? kSums / kRows : 4;
+  // A pass takes this many keys for each step of the prefetcher. Those past the block's end have no
+  // weight, and repeat a key that every row sees.
+  static constexpr int kStepKeys = 4;
 
   template <Dtype kType>
   MOEKIT_INLINE void add_dots(F32 (&dots)[kLanes], const F32*& q, const uint8_t* const* keys,
@@ -81,28 +85,29 @@ class Narrow {
     int64_t offset = 0;
     do {
       MOEKIT_UNROLL
-      for (int k = 0; k < kKeys; ++k) {
-        const F32 key = load_floats(keys[k] + offset, kType);
+      for (int i = 0; i < kGroup / kLanes; ++i, offset += kBytes, q += kRows) {
         MOEKIT_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          dots[k * kRows + r] = multiply_add(key, q[r], dots[k * kRows + r]);
+        for (int k = 0; k < kKeys; ++k) {
+          const F32 key = load_floats(keys[k] + offset, kType);
+          MOEKIT_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            dots[k * kRows + r] = multiply_add(key, q[r], dots[k * kRows + r]);
+          }
         }
       }
-      q += kRows;
-    } while ((offset += kBytes) < bytes);
+    } while (offset < bytes);
   }
 
   // Turns the logits into weights. Returns the factor by which the earlier weights shrink.
   MOEKIT_INLINE F32 weigh(int count) {
-    const int groups = divide_up(count, kKeys);
-    for (int i = count * kRows; i < groups * kLanes; ++i) {
-      logits_[groups - 1][i % kLanes] = -kInfinity;
-    }
+    const int groups = divide_up(round_up(count, kStepKeys), kKeys);
+    float* const logits = reinterpret_cast<float*>(logits_);
+    for (int i = count * kRows; i < groups * kLanes; ++i) logits[i] = -kInfinity;
     F32 largest = softmax_.largest, sum = {};
     for (int i = 0; i < groups; ++i) largest = larger(largest, logits_[i]);
     largest = largest_lanes<kRows>(largest);
-    for (int i = 0; i < groups; ++i) sum += logits_[i] = exp_of_negative(logits_[i] - largest);
-    const F32 decay = exp_of_negative(softmax_.largest - largest);
+    for (int i = 0; i < groups; ++i) sum += logits_[i] = weight_of(logits_[i] - largest);
+    const F32 decay = weight_of(softmax_.largest - largest);
     softmax_ = {largest, multiply_add(softmax_.sum, decay, sum)};
     return decay;
   }
@@ -113,23 +118,23 @@ class Narrow {
     const int64_t offset = p_.value_offset + first * kBytes;
     const float* weights = reinterpret_cast<const float*>(logits_);
     F32 sums[kVectors][kRows] = {};
-    for (int key = 0; key < block.count;) {
+    const uint8_t* const* const end = block.keys + block.count;
+    for (const uint8_t* const* keys = block.keys; keys < end;) {
       ahead.step();
-      const int end = smaller(key + kStepKeys, block.count);
-      do {
+      MOEKIT_UNROLL
+      for (int k = 0; k < kStepKeys; ++k, ++keys, weights += kRows) {
         F32 values[kVectors];
         MOEKIT_UNROLL
-        for (int i = 0; i < kVectors; ++i) {
-          values[i] = load_floats(block.keys[key] + offset + i * kBytes, kType);
-        }
+        for (int i = 0; i < kVectors; ++i)
+          values[i] = load_floats(*keys + offset + i * kBytes, kType);
         MOEKIT_UNROLL
         for (int r = 0; r < kRows; ++r) {
           const F32 weight = splat(weights[r]);
           MOEKIT_UNROLL
-          for (int i = 0; i < kVectors; ++i) sums[i][r] = multiply_add(values[i], weight, sums[i][r]);
+          for (int i = 0; i < kVectors; ++i)
+            sums[i][r] = multiply_add(values[i], weight, sums[i][r]);
         }
-        weights += kRows;
-      } while (++key < end);
+      }
     }
     MOEKIT_UNROLL
     for (int r = 0; r < kRows; ++r) {

@@ -8,48 +8,48 @@
 namespace moekit::cpu_attention {
 namespace {
 
+constexpr int kLine = 64, kToL1 = 3, kToL2 = 2;
+// Zen 3 reads fastest into L1. The servers with AVX-512 keep more misses in flight from L2.
+constexpr int kLocality = kLanes == 16 ? kToL2 : kToL1;
+
 class Prefetcher {
  public:
-  // Is done after `steps` calls of step().
-  MOEKIT_INLINE Prefetcher(const Problem& p, const Block& block, int steps) : block_(block) {
-    const int size = size_of(p.cache_type);
-    row_bytes_ = larger(p.key_dim * size, p.value_offset + p.value_dim * size);
-    has_tail_ = p.tail_dim > 0;
-    rows_ = padded(block.count);
-    jump_ = rows_ / p.read_runs;
-    const int64_t pieces = rows_ * divide_up(row_bytes_, kPiece);
-    pace_ = divide_up(pieces * kOne, larger(steps, 1));
+  // Is done after `steps` calls of step(). The block is read as `read_runs` parts at once.
+  MOEKIT_INLINE Prefetcher(const Problem& p, const Block& block, int steps) {
+    if (block.count == 0) return;
+    const uint32_t turns = divide_up(block.stretch, kWays * kLine);
+    burst_ = (turns + steps - 1) / steps;
+    const uint64_t distance = uint64_t{turns} * kLine * kWays / p.read_runs;
+    near_ = p.read_runs == 4 ? distance : kLine;
+    far_ = p.read_runs == 2 ? distance : 2 * near_;
+    pace_ = (distance << kFractionBits) / larger<uint64_t>(uint64_t{burst_} * steps, 1);
+    position_ = reinterpret_cast<uintptr_t>(block.keys[0]) << kFractionBits;
   }
 
   MOEKIT_INLINE void step() {
-    for (due_ += pace_; due_ >= kOne && done_ < rows_; due_ -= kOne) {
-      fetch(block_.keys[row_], offset_);
-      if ((offset_ += kPiece) < row_bytes_) continue;
-      if (has_tail_) fetch(block_.tails[row_], 0);
-      offset_ = 0;
-      ++done_;
-      // Rows are taken from each of `read_runs` parts of the block in turn.
-      if ((row_ += jump_) >= rows_) row_ -= rows_ - 1;
+    for (uint32_t i = 0; i < burst_; ++i, position_ += pace_) {
+      MOEKIT_UNROLL
+      for (int way = 0; way < kWays; ++way) {
+        const uintptr_t address = (position_ >> kFractionBits) + way % 2 * near_ + way / 2 * far_;
+        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
+      }
     }
   }
 
  private:
-  static constexpr int kLine = 64, kPiece = 4 * kLine, kToL2 = 2;
-  // One piece, in the fixed point of the pace.
-  static constexpr int kOne = 256;
+  static constexpr int kWays = 4;
+  // Fixed point: an uneven pace repeats a line, which costs less than a mispredicted branch.
+  static constexpr int kFractionBits = 6;
 
-  static MOEKIT_INLINE void fetch(const uint8_t* row, int offset) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(row) + offset;
-    MOEKIT_UNROLL
-    for (int i = 0; i < kPiece; i += kLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + i), 0, kToL2);
-    }
-  }
-
-  const Block& block_;
-  int row_bytes_, rows_, jump_, pace_, due_ = 0, done_ = 0, row_ = 0, offset_ = 0;
-  bool has_tail_;
+  uintptr_t position_ = 0, pace_ = 0;
+  // The offsets of a turn's second and third line.
+  uintptr_t near_ = 0, far_ = 0;
+  uint32_t burst_ = 0;
 };
+
+MOEKIT_INLINE void prefetch_row(const uint8_t* row, int bytes) {
+  for (int i = 0; i < bytes; i += kLine) __builtin_prefetch(row + i, 0, kLocality);
+}
 
 void prefetch_block(const Problem& p, const Block& block) { Prefetcher(p, block, 1).step(); }
 

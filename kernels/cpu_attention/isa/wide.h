@@ -37,6 +37,9 @@ class Wide {
  public:
   static void start(const Problem& p, const Tile& tile, float* memory) {
     const Wide self(p, tile, memory);
+    for (int r = 0; r < tile.count; ++r) {
+      prefetch_row(query_at(p, tile.rows[r]), p.key_dim * size_of(p.query_type));
+    }
     for (Panel panel = self.panel_at(0); panel.vectors; panel = self.after(panel)) {
       for (int i = 0; i < panel.vectors; ++i) self.start_vector(panel, i);
       std::memset(panel.sums, 0, sizeof(F32) * panel.vectors * padded(p.value_dim));
@@ -45,8 +48,12 @@ class Wide {
 
   static void add(const Problem& p, const Tile& tile, float* memory, const Block& block,
                   const Block& next) {
-    const Wide self(p, tile, memory);
+    Wide self(p, tile, memory);
     self.widen_block(block);
+    const int last = tile.count - 1;
+    self.may_leak_ =
+        self.hides_some(block, 0, block.count, tile.positions[0], tile.positions[last]) &&
+        !self.are_values_finite(block.count);
     int steps = 0;
     for (Panel panel = self.panel_at(0); panel.vectors; panel = self.after(panel)) {
       const int columns = columns_for(panel.vectors);
@@ -63,8 +70,9 @@ class Wide {
 
   static void finish(const Problem& p, const Tile& tile, float* memory, float* partials) {
     const Wide self(p, tile, memory);
+    const Results results(p, tile, partials);
     for (Panel panel = self.panel_at(0); panel.vectors; panel = self.after(panel)) {
-      for (int i = 0; i < panel.vectors; ++i) self.finish_vector(panel, i, {p, tile, partials});
+      for (int i = 0; i < panel.vectors; ++i) self.finish_vector(panel, i, results);
     }
   }
 
@@ -106,9 +114,11 @@ class Wide {
     float sinks[kLanes];
     for (int i = 0; i < kLanes; ++i) sinks[i] = tile_.sinks[row_at(first + i)];
     panel.softmax[vector] = Softmax::of_sinks(load<F32>(sinks));
+    const uint8_t* queries[kLanes];
+    for (int i = 0; i < kLanes; ++i) queries[i] = query_at(p_, tile_.rows[row_at(first + i)]);
     for (int column = 0; column < key_columns(p_); column += kLanes) {
       F32 v[kLanes];
-      for (int i = 0; i < kLanes; ++i) v[i] = scaled_query(p_, tile_.rows[row_at(first + i)], column);
+      load_queries(p_, queries, column, v);
       transpose(v);
       MOEKIT_UNROLL
       for (int i = 0; i < kLanes; ++i) panel.q[(column + i) * panel.vectors + vector] = v[i];
@@ -116,9 +126,11 @@ class Wide {
   }
 
   void finish_vector(const Panel& panel, int vector, const Results& results) const {
-    const int first = panel.first_row + vector * kLanes, rows = smaller(kLanes, tile_.count - first);
+    const int first = panel.first_row + vector * kLanes,
+              rows = smaller(kLanes, tile_.count - first);
     const Softmax& softmax = panel.softmax[vector];
-    for (int i = 0; i < rows; ++i) results.set_softmax(first + i, softmax.largest[i], softmax.sum[i]);
+    for (int i = 0; i < rows; ++i)
+      results.set_softmax(first + i, softmax.largest[i], softmax.sum[i]);
     const F32 inverse = inverse_or_zero(softmax.sum);
     for (int column = 0; column < p_.value_dim; column += kLanes) {
       F32 v[kLanes];
@@ -127,7 +139,7 @@ class Wide {
         v[i] = panel.sums[(column + i) * panel.vectors + vector] * inverse;
       }
       transpose(v);
-      for (int i = 0; i < rows; ++i) results.set(first + i, column, v[i]);
+      results.set(first, column, v);
     }
   }
 
@@ -138,7 +150,8 @@ class Wide {
     const int count = padded(block.count);
     convert(block.keys, count, 0, p_.key_dim, keys_);
     if (p_.tail_dim) {
-      convert(block.tails, count, 0, p_.tail_dim, keys_ + padded(p_.key_dim) / kGroup * kGroupFloats);
+      convert(block.tails, count, 0, p_.tail_dim,
+              keys_ + padded(p_.key_dim) / kGroup * kGroupFloats);
     }
     if (p_.value_offset) convert(block.keys, block.count, p_.value_offset, p_.value_dim, values_);
   }
@@ -166,8 +179,9 @@ class Wide {
       const F32* q = panel.q;
       do {
         ahead.step();
-#pragma GCC unroll 2
-        for (int i = 0; i < kGroup; ++i, q += kVectors) add_products<kGroup>(sums, q, keys + i);
+        MOEKIT_UNROLL
+        for (int i = 0; i < kGroup; ++i) add_products<kGroup>(sums, q + i * kVectors, keys + i);
+        q += kGroup * kVectors;
         keys += kGroupFloats;
       } while (q < q_end);
       MOEKIT_UNROLL
@@ -186,14 +200,17 @@ class Wide {
       F32 sums[kColumns][kVectors] = {};
       const float* values = value_at(begin, column);
       const F32 *weights = logits_ + begin * kVectors, *const last = logits_ + end * kVectors;
-      do {
+      for (; last - weights >= kGroup * kVectors; weights += kGroup * kVectors) {
         ahead.step();
-        const F32* const stop = smaller(weights + kGroup * kVectors, last);
-        do {
-          add_products<1>(sums, weights, values);
-          values += kGroup;
-        } while ((weights += kVectors) < stop);
-      } while (weights < last);
+        MOEKIT_UNROLL
+        for (int i = 0; i < kGroup; ++i, values += kGroup) {
+          add_products<1>(sums, weights + i * kVectors, values);
+        }
+      }
+      if (weights < last) ahead.step();
+      for (; weights < last; weights += kVectors, values += kGroup) {
+        add_products<1>(sums, weights, values);
+      }
       MOEKIT_UNROLL
       for (int c = 0; c < kColumns; ++c) {
         MOEKIT_UNROLL
@@ -221,11 +238,20 @@ class Wide {
     return (U32)(positions - key) < static_cast<uint32_t>(p_.window);
   }
 
-  bool are_values_finite(int begin, int end) const {
+  // Whether any of these keys is hidden from a row between the two positions.
+  MOEKIT_INLINE bool hides_some(const Block& block, int begin, int end, int32_t earliest,
+                                int32_t latest) const {
+    return block.positions[end - 1] > earliest || latest - block.positions[begin] >= p_.window;
+  }
+
+  bool are_values_finite(int count) const {
     I32 largest = {};
     for (int column = 0; column < p_.value_dim; column += kGroup) {
-      for (const float* at = value_at(begin, column); at < value_at(end, column); at += kLanes) {
-        largest = larger(largest, magnitude_bits(load<F32>(at)));
+      for (const float* at = value_at(0, column); at < value_at(count, column); at += kGroup) {
+        MOEKIT_UNROLL
+        for (int i = 0; i < kGroup; i += kLanes) {
+          largest = larger(largest, magnitude_bits(load<F32>(at + i)));
+        }
       }
     }
     return largest_lane(largest) < kInfinityBits;
@@ -239,7 +265,8 @@ class Wide {
       for (int column = 0; column < p_.value_dim; ++column) {
         F32 part = {}, &sum = panel.sums[column * panel.vectors + i];
         for (int key = begin; key < end; ++key) {
-          const F32 value = sees(positions, block.positions[key]) ? splat(*value_at(key, column)) : 0;
+          const F32 value =
+              sees(positions, block.positions[key]) ? splat(*value_at(key, column)) : 0;
           part = multiply_add(logits_[key * panel.vectors + i], value, part);
         }
         sum = multiply_add(sum, decay[i], part);
@@ -257,9 +284,8 @@ class Wide {
     if (begin == end) return;
     find_logits<kVectors>(panel, begin, end, ahead);
 
-    const bool hides_some =
-        block.positions[end - 1] > earliest || latest - block.positions[begin] >= p_.window;
-    for (int i = 0; hides_some && i < kVectors; ++i) {
+    const bool is_edge = hides_some(block, begin, end, earliest, latest);
+    for (int i = 0; is_edge && i < kVectors; ++i) {
       const I32 positions = positions_of(panel, i);
       for (int key = begin; key < end; ++key) {
         F32& logit = logits_[key * kVectors + i];
@@ -277,18 +303,16 @@ class Wide {
     }
     for (F32* at = first; at < last; at += kVectors) {
       MOEKIT_UNROLL
-      for (int i = 0; i < kVectors; ++i) sums[i] += at[i] = exp_of_negative(at[i] - largest[i]);
+      for (int i = 0; i < kVectors; ++i) sums[i] += at[i] = weight_of(at[i] - largest[i]);
     }
     MOEKIT_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       Softmax& softmax = panel.softmax[i];
-      decay[i] = exp_of_negative(softmax.largest - largest[i]);
+      decay[i] = weight_of(softmax.largest - largest[i]);
       softmax = {largest[i], multiply_add(softmax.sum, decay[i], sums[i])};
     }
 
-    if (hides_some && !are_values_finite(begin, end)) {
-      return add_seen_values(panel, block, begin, end, decay);
-    }
+    if (is_edge && may_leak_) return add_seen_values(panel, block, begin, end, decay);
     add_values<kVectors>(panel, begin, end, decay, ahead);
   }
 
@@ -296,6 +320,8 @@ class Wide {
   const Tile& tile_;
   F32* const logits_;
   float *const keys_, *const values_, *const panels_;
+  // Whether the block has a value that is not finite, and a key that some row must not see.
+  bool may_leak_ = false;
 };
 
 }  // namespace
