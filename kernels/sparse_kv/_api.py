@@ -14,7 +14,7 @@ from moekit.kernels.sparse_kv._selection import Selection, check_axes
 from moekit.kernels.sparse_kv.hopper import _launch as _hopper
 
 _OUTPUT_NAMES = ("k", "v", "lengths", "positions")
-_BACKENDS = ("hopper", "triton", "torch")
+_BACKENDS = ("hopper", "triton", "cpu", "torch")
 
 
 def select_kv(
@@ -82,8 +82,8 @@ def selected_attention(
     position `seq_lens[b] - S + s` and sees nothing later; with no row to see, it gives zeros.
     `scale` defaults to `(rank + rope) ** -0.5`. There is no gradient.
 
-    `backend` is "hopper", "triton" or "torch"; by default, the first that can do the call. One that
-    is asked for by name never falls back.
+    `backend` is "hopper", "triton", "cpu" or "torch"; by default, the first that can do the call.
+    One that is asked for by name never falls back.
     """
     tensors = (topk, num_blocks, kv_cache, rope_cache, block_table, seq_lens)
     selection = Selection(*tensors, page_size, block_len, front, near, num_kv_heads)
@@ -171,7 +171,11 @@ def _attend(
         raise ValueError(f"scale must be finite, got {scale}")
     if q.numel() == 0 or selection.rows == 0 or selection.pages == 0:
         return q.new_zeros((*q.shape[:3], selection.rank))
-    if backend == "torch" or (backend is None and not q.is_cuda):
+    if backend == "cpu" or (backend is None and not q.is_cuda):
+        if q.is_cuda:
+            raise ValueError(f"the cpu back end needs tensors on the CPU, not on {q.device}")
+        return _cpu.attend(q, selection, scale, pool_handle)
+    if backend == "torch":
         from moekit.kernels.sparse_kv import _unfused
 
         return _unfused.attend(

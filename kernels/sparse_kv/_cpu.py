@@ -1,12 +1,15 @@
-"""Calls the C++ gather."""
+"""Calls the C++ gather and attention."""
 
 import ctypes
+from typing import Any
 
 from torch import Tensor
 
 from moekit.kernels._native import sparse_kv as _native
 from moekit.kernels.base.cpu import CpuPool, default_pool, find_isa, pool_or_default
 from moekit.kernels.base.torch import ops
+from moekit.kernels.base.torch.checks import address
+from moekit.kernels.formats import DTYPE_CODES
 from moekit.kernels.sparse_kv._selection import Selection
 
 
@@ -24,14 +27,27 @@ def gather(
     *,
     pool: Tensor | None,
 ) -> None:
+    results = k.data_ptr(), v.data_ptr(), lengths.data_ptr()
+    _call(
+        _native.gather, selection, pool, *results, 0 if positions is None else positions.data_ptr()
+    )
+
+
+def attend(q: Tensor, selection: Selection, scale: float, pool: Tensor | None) -> Tensor:
+    q, out = q.contiguous(), q.new_empty((*q.shape[:3], selection.rank))
+    arguments = DTYPE_CODES[q.dtype], q.shape[2], scale, address("q", q), out.data_ptr()
+    _call(_native.attend, selection, pool, *arguments)
+    return out
+
+
+def _call(function: Any, selection: Selection, pool: Tensor | None, *arguments: float) -> None:
     native = selection.native()
     latent, rope = selection.kv_cache, selection.rope_cache
-    _native.gather(
+    function(
         (default_pool() if pool is None else ops.owner_of(pool)).native,
         find_isa(),
         ctypes.addressof(native),
         *(latent.data_ptr(), latent.stride(0), selection.rank),
         *(rope.data_ptr(), rope.stride(0), selection.rope),
-        *(k.data_ptr(), v.data_ptr(), lengths.data_ptr()),
-        0 if positions is None else positions.data_ptr(),
+        *arguments,
     )

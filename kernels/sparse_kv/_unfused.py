@@ -1,4 +1,4 @@
-"""Attention as a gather followed by torch, in float32. It is the CPU's path."""
+"""Attention as a gather followed by torch, in float32."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

@@ -2,8 +2,8 @@
 
 NATIVE = {
     "binding": ["binding.cc"],
-    "srcs": ["gather.cc"],
-    "deps": ["//kernels/base:core"],
+    "srcs": ["attention.cc", "gather.cc"],
+    "deps": ["//kernels/cpu_attention:core"],
 }
 
 CUDA = {

@@ -6,6 +6,7 @@ import torch
 from moekit.golden import sparse_kv as golden
 from moekit.golden.compare import EXACT, assert_close
 from moekit.kernels import CpuPool, choose_blocks, select_kv
+from moekit.kernels.base.cpu import available_isas
 from moekit.kernels.sparse_kv import _unfused
 from tests.sparse_kv import problems, suites
 
@@ -32,6 +33,22 @@ class TestGather(suites.GatherSuite):
 
 
 class TestAttention(suites.AttentionSuite):
+    @pytest.fixture(autouse=True, params=available_isas())
+    def isa(self, request, monkeypatch):
+        monkeypatch.setenv("MOEKIT_ISA", request.param)
+
+    @pytest.mark.parametrize("heads", [2, 40])
+    def test_the_bits_do_not_depend_on_the_threads(self, heads):
+        problem = self.draw(lengths=[2500], slots=90, holes=True)
+        q = problem.query(heads)
+        first, second = (self.attend(q, problem, backend="cpu", pool=CpuPool(n)) for n in (1, 3))
+        assert torch.equal(first, second)
+        problem.check_attention(first, q)
+
+
+class TestTorchAttention(suites.AttentionSuite):
+    backend = "torch"
+
     @pytest.mark.parametrize("queries_at_once", [1, 2, 7])
     def test_chunks_of_queries(self, monkeypatch, queries_at_once):
         monkeypatch.setattr(_unfused, "_CHUNK_ELEMENTS", queries_at_once * 96 * 80)
