@@ -19,6 +19,11 @@ _ROUNDINGS = {
     "bf16": (float_rounding("bfloat16"), float_rounding("bfloat16")),
     "int8": (_INT8_ROUNDING, _INT8_ROUNDING),
     "int4": (_INT4_ROUNDING, _INT8_ROUNDING),
+    # A scale for each 32 values rounds about as finely as a rotation and one scale a row.
+    **dict.fromkeys(
+        ("group4", "group4_wide", "group4_offset", "group4_zero", "group4_k"),
+        (_INT4_ROUNDING, _INT8_ROUNDING),
+    ),
 }
 
 # An error enters at each of three products. Up and down pass theirs on unchanged. The activations

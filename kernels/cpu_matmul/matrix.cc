@@ -40,18 +40,31 @@ uint32_t interleave_nibbles(uint32_t word) {
   return word ^ (swapped | swapped << 4);
 }
 
+// Returns whether they are finite, unless they are pairs of bytes.
+bool pack_words(const uint16_t* words, int count, bool are_bytes, Dtype type, uint8_t* target) {
+  for (int i = 0; i < count; ++i) {
+    if (!are_bytes && !std::isfinite(read_float(words, type, i))) return false;
+    std::memcpy(target + i * kStripRows * sizeof *words, words + i, sizeof *words);
+  }
+  return true;
+}
+
 // Writes `source_row` as `row` of a zeroed strip, changing no value. Returns whether its scales are
 // finite.
-bool pack_group4_row(Group4Matrix source, int64_t source_row, int columns, Dtype scale_type,
-                     uint8_t* strip, int row) {
-  const uint16_t* scales = source.scales + source_row * (columns / kGroupSize);
-  for (int group = 0; group < columns / kGroupSize; ++group) {
-    if (!std::isfinite(read_float(scales, scale_type, group))) return false;
-    std::memcpy(strip + (group * kStripRows + row) * sizeof *scales, scales + group,
-                sizeof *scales);
+bool pack_group4_row(Group4Matrix source, int64_t source_row, int columns, Format format,
+                     Dtype scale_type, uint8_t* strip, int row) {
+  const int groups = columns / kGroupSize, extras = extra_words(format, columns);
+  const int depth = depth_of(columns);
+  const bool has_units = format == Format::kGroup4K, has_zeros = format == Format::kGroup4Zero;
+  const Dtype type = has_units ? Dtype::kFloat16 : scale_type;
+  uint8_t* head = strip + row * sizeof(uint16_t);
+  if (!pack_words(source.scales + source_row * groups, groups, has_units, type, head) ||
+      !pack_words(source.extras + source_row * extras, extras, has_zeros, type,
+                  head + extras_offset(depth))) {
+    return false;
   }
   const uint8_t* codes = source.codes + source_row * (columns / 2);
-  uint8_t* target = strip + lines_offset(Format::kGroup4, depth_of(columns)) + row * 4;
+  uint8_t* target = strip + lines_offset(format, depth) + row * 4;
   for (int line = 0; line < columns / 8; ++line) {
     uint32_t word;
     std::memcpy(&word, codes + line * 4, 4);
@@ -62,6 +75,12 @@ bool pack_group4_row(Group4Matrix source, int64_t source_row, int columns, Dtype
 }
 
 }  // namespace
+
+int extra_words(Format format, int columns) {
+  const auto& row = kFormatRows[int(format)];
+  return divide_up(columns / kGroupSize * (row.group_bits - 16), 16) +
+         divide_up(columns, kScaleBlock) * row.block_bits / 16;
+}
 
 Blocking default_blocking(const FormatKernels& kernels, int depth) {
   // A panel of tokens takes up to half the L2 cache, and a block of lines half the L1.
@@ -109,7 +128,7 @@ void Matrix::for_each_strip(int expert, size_t work_bytes,
 }
 
 int Matrix::pack(int expert, const FloatMatrix* sources) {
-  if (!kernels.pack) throw std::invalid_argument("group4 takes codes and scales, not floats");
+  if (!kernels.pack) throw std::invalid_argument("this format takes codes and scales, not floats");
   std::atomic<int> bad_part{-1};
   for_each_strip(expert, pack_work_bytes(depth), [&](int index, uint8_t* strip, uint8_t* work) {
     Row values[kStripRows];
@@ -124,12 +143,14 @@ int Matrix::pack(int expert, const FloatMatrix* sources) {
 }
 
 int Matrix::pack(int expert, const Group4Matrix* sources) {
-  if (format != Format::kGroup4) throw std::invalid_argument("only group4 takes codes");
+  if (kernels.pack) throw std::invalid_argument("this format takes floats, not codes");
   std::atomic<int> bad_part{-1};
   for_each_strip(expert, 0, [&](int index, uint8_t* strip, uint8_t*) {
     for (int i = 0; i < kStripRows; ++i) {
       const auto [part, row] = origin(index, i);
-      if (!pack_group4_row(sources[part], row, columns, code.scale_type, strip, i)) bad_part = part;
+      if (!pack_group4_row(sources[part], row, columns, format, code.scale_type, strip, i)) {
+        bad_part = part;
+      }
     }
   });
   return bad_part;

@@ -23,11 +23,16 @@ struct FloatMatrix {
   }
 };
 
-// codes[rows][columns / 2], the even column in the low nibble, and scales[rows][columns / 32].
+// codes[rows][columns / 2] has the even column in the low nibble. The others are the parts of a
+// strip's head in layout.h, row by row: scales[rows][columns / 32] has group4_k's multiples, and
+// extras[rows][extra_words] the offsets, pairs of zero points or units.
 struct Group4Matrix {
   const uint8_t* codes;
   const uint16_t* scales;
+  const uint16_t* extras = nullptr;
 };
+
+int extra_words(Format format, int columns);
 
 struct MatrixSpec {
   Format format;
@@ -85,6 +90,7 @@ class Matrix : public MatrixSpec {
   void multiply(int expert, int index, bool uses_gemm, Product product) const {
     product.strip = data_of(expert, index);
     product.depth = depth;
+    product.format = format;
     product.code = code;
     product.read_runs = read_runs_;
     (uses_gemm ? kernels.gemm : kernels.stream)(product);

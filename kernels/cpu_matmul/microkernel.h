@@ -54,14 +54,15 @@ static constexpr ptrdiff_t pair_starts_offset(int blocks, unsigned block, ptrdif
   return (blocks + 1 + block / kStartsPerBlock) * stride + block % kStartsPerBlock * 4;
 }
 
-// The trailer of group4 has one of these for each 32 values.
+// The trailer of the group formats has one of these for each 32 values.
 struct GroupTrailer {
   float scale;
-  // Sums start here, which cancels kGroup4Zero: as one 32-bit sum, or as the two 16-bit sums of
-  // the first and second pair of every four values.
+  // Sums start here, which cancels the levels' zero: as one 32-bit sum, or as the two 16-bit sums
+  // of the first and second pair of every four values.
   int32_t start;
   int16_t pair_starts[2];
-  int32_t unused;
+  // The sum of the rounded values, which an offset multiplies.
+  float total;
 };
 constexpr int kGroupsPerBlock = kBlockBytes / sizeof(GroupTrailer);
 
@@ -92,6 +93,8 @@ struct Product {
   // holds kStripRows * k_block * value_bytes.
   int k_block;
   uint8_t* expanded;
+  // For formats that share their kernels.
+  Format format{};
 };
 
 // Up to kStripRows rows of float weights that are not packed. `stride` values lie between two rows
@@ -123,7 +126,7 @@ struct FormatKernels {
   void (*stream)(const Product&);
   // Decodes a block of weights once, and keeps it in the cache: for many tokens.
   void (*gemm)(const Product&);
-  // Packs kStripRows rows. Returns the first that is not finite, or -1. Null for group4.
+  // Packs kStripRows rows. Returns the first that is not finite, or -1. Null for groups.
   int (*pack)(const Row* rows, int columns, void* work, uint8_t* strip);
   // Writes the `depth` weights of one row, straight from their definition in layout.h. It shares no
   // code with the products, so that it can be their check.

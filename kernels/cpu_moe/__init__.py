@@ -4,12 +4,15 @@ from moekit.kernels.base.cpu import CpuPool, available_isas, cpu_features, defau
 from moekit.kernels.cpu_moe._call import HostCall
 from moekit.kernels.cpu_moe._experts import CpuExperts
 from moekit.kernels.cpu_moe._spec import Tiling, packed_nbytes
-from moekit.kernels.formats.group4 import Group4
+from moekit.kernels.formats.group4 import Group4, Group4K, Group4Offset, Group4Zero
 
 __all__ = [
     "CpuExperts",
     "CpuPool",
     "Group4",
+    "Group4K",
+    "Group4Offset",
+    "Group4Zero",
     "HostCall",
     "Tiling",
     "available_isas",

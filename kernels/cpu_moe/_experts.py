@@ -93,7 +93,8 @@ class CpuExperts:
         """Packs each `(gate, up, down)` as it arrives, and keeps no reference to it.
 
         Args:
-            format: "bf16", "int8" or "int4" for float tensors; "group4" for `Group4` matrices.
+            format: "bf16", "int8" or "int4" for float tensors; "group4" for `Group4` matrices,
+                and likewise the other group formats. "A+B" is A for gate and up, and B for down.
             activation: "silu", "gelu", "gelu_tanh" or "gpt_oss".
             gate_bias, up_bias, down_bias: A row for each source expert.
             expert_map: The source expert of each slot. Ids then name slots.

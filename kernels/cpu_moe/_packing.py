@@ -1,7 +1,8 @@
 """Checks source weights and packs them, one expert at a time."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,14 @@ import torch
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.base.torch.checks import (
     address,
-    check_choice,
     check_cpu_tensor,
     check_integer,
     check_shape,
 )
 from moekit.kernels.cpu_moe import _spec
-from moekit.kernels.cpu_moe._spec import Spec
-from moekit.kernels.formats import DTYPE_CODES, WEIGHT_FORMATS
-from moekit.kernels.formats.group4 import Group4
+from moekit.kernels.cpu_moe._spec import Encoding, Spec
+from moekit.kernels.formats import DTYPE_CODES, WEIGHT_FORMATS, layer_formats
+from moekit.kernels.formats.group4 import GROUP_SIZE, MATRIX_TYPES, SCALE_BLOCK, Group4K
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,47 +48,84 @@ def _sources_by_slot(expert_map: Any, num_experts: int) -> list[int]:
     return sources
 
 
-def _check_types(name: str, matrix: Any, format: str) -> None:
+def _group_parts(
+    encoding: Encoding, columns: int
+) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    """The type of each field that a group matrix may have, and its shape after the rows."""
+    groups, scale_type = columns // GROUP_SIZE, _spec.SCALE_TYPES[encoding.scale_type]
+    return {
+        "codes": (torch.uint8, (columns // 2,)),
+        "scales": (scale_type, (groups,)),
+        "offsets": (scale_type, (groups,)),
+        "zero_points": (torch.uint8, (groups,)),
+        "multiples": (torch.uint8, (groups, 2)),
+        "units": (torch.float16, (math.ceil(columns / SCALE_BLOCK), 2)),
+    }
+
+
+def _encoding_of(name: str, matrix: Any, format: str) -> Encoding:
     if WEIGHT_FORMATS[format].packs_floats:
         check_cpu_tensor(name, matrix)
-    elif isinstance(matrix, Group4):
-        check_cpu_tensor(f"{name}.codes", matrix.codes, [torch.uint8])
-        check_cpu_tensor(f"{name}.scales", matrix.scales, _spec.SCALE_TYPES.values())
-    else:
-        raise TypeError(f"{name} must be a Group4 for that format, got {type(matrix).__name__}")
+        return Encoding(format)
+    if not isinstance(matrix, kind := MATRIX_TYPES[format]):
+        raise TypeError(
+            f"{name} must be a {kind.__name__} for {format}, got {type(matrix).__name__}"
+        )
+    check_cpu_tensor(f"{name}.codes", matrix.codes, [torch.uint8])
+    if isinstance(matrix, Group4K):
+        return Encoding(format)
+    check_cpu_tensor(f"{name}.scales", matrix.scales, _spec.SCALE_TYPES.values())
+    table = _spec.checked_table(getattr(matrix, "table", _spec.NO_TABLE), format)
+    return Encoding(format, table, str(matrix.scales.dtype).removeprefix("torch."))
 
 
-def _spec_from_gate(gate: Any, format: str, slots: int, activation: str) -> Spec:
-    _check_types("gate", gate, format)
-    shape = (gate if WEIGHT_FORMATS[format].packs_floats else gate.codes).shape
+def _first_spec(gate: Any, down: Any, format: str, slots: int, activation: str) -> Spec:
+    first, second = layer_formats(format)
+    details = _encoding_of("gate", gate, first)[1:]
+    is_float = WEIGHT_FORMATS[first].packs_floats
+    shape = (gate if is_float else gate.codes).shape
     if len(shape) != 2:
         raise ValueError(f"each expert's gate must be a matrix, got shape {list(shape)}")
     rows, columns = shape
-    if WEIGHT_FORMATS[format].packs_floats:
-        return Spec(format, slots, columns, rows, activation)
-    scale_type = str(gate.scales.dtype).removeprefix("torch.")
-    return Spec(format, slots, 2 * columns, rows, activation, gate.table, scale_type)
+    spec = Spec(format, slots, columns if is_float else 2 * columns, rows, activation, *details)
+    if first == format:
+        return spec
+    _, table, scale_type = _encoding_of("down", down, second)
+    return dataclasses.replace(spec, down_table=table, down_scale_type=scale_type)
 
 
-def _pack_floats(native: Any, spec: Spec, slot: int, matrices: Mapping[str, torch.Tensor]) -> None:
-    for name, matrix in matrices.items():
-        check_shape(name, matrix, spec.matrix_shapes[name])
-    held = {name: m if m.stride(1) == 1 else m.contiguous() for name, m in matrices.items()}
-    sources = [(address(name, m), DTYPE_CODES[m.dtype], m.stride(0)) for name, m in held.items()]
-    native.pack_floats(slot, sources)
+def _source(
+    name: str, matrix: Any, encoding: Encoding, shape: tuple[int, int]
+) -> tuple[list[int], list[torch.Tensor]]:
+    """What native code takes for a matrix, and the tensors that must outlive that."""
+    found = _encoding_of(name, matrix, encoding.format)
+    if WEIGHT_FORMATS[encoding.format].packs_floats:
+        check_shape(name, matrix, shape)
+        matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
+        return [address(name, matrix), DTYPE_CODES[matrix.dtype], matrix.stride(0)], [matrix]
+    held = []
+    for field, (dtype, row_shape) in _group_parts(encoding, shape[1]).items():
+        if field in matrix._fields:
+            check_cpu_tensor(f"{name}.{field}", part := getattr(matrix, field), [dtype])
+            check_shape(f"{name}.{field}", part, (shape[0], *row_shape))
+            if field == "zero_points":
+                part = torch.nn.functional.pad(part, (0, row_shape[0] % 2))
+            # Native code reads pairs of bytes as aligned words.
+            held.append(part.clone() if address(name, part) % 2 else part)
+    if found.table != encoding.table:
+        raise ValueError(f"{name}.table differs from the first expert's")
+    held = [part.contiguous() for part in held]
+    return [*(address(name, part) for part in held), 0][:3], held
 
 
-def _pack_groups(native: Any, spec: Spec, slot: int, matrices: Mapping[str, Group4]) -> None:
-    held = {}
-    for name, (codes, scales, table) in matrices.items():
-        rows, columns = spec.matrix_shapes[name]
-        check_shape(f"{name}.codes", codes, (rows, columns // 2))
-        check_shape(f"{name}.scales", scales, (rows, columns // _spec.GROUP_SIZE))
-        check_cpu_tensor(f"{name}.scales", scales, [_spec.SCALE_TYPES[spec.scale_type]])
-        if _spec.checked_table(table) != spec.table:
-            raise ValueError(f"{name}.table differs from the first gate's")
-        held[name] = codes.contiguous(), scales.contiguous()
-    native.pack_groups(slot, [[address(name, t) for t in held[name]] for name in held])
+def _pack_expert(packed: Packed, slots: list[int], triple: Sequence[Any]) -> None:
+    gate_up, down = packed.spec.encodings
+    sources = [
+        _source(name, matrix, down if name == "down" else gate_up, shape)
+        for (name, shape), matrix in zip(packed.spec.matrix_shapes.items(), triple, strict=True)
+    ]
+    for slot in slots:
+        packed.native.pack(slot, [arguments for arguments, _ in sources])
 
 
 def _biases_by_slot(
@@ -113,10 +150,9 @@ def pack(
     pool: CpuPool,
     isa: str | None,
 ) -> Packed:
-    check_choice("format", format, WEIGHT_FORMATS)
+    _spec.checked_formats(format)
     num_experts = check_integer("num_experts", num_experts, 1)
     sources = _sources_by_slot(expert_map, num_experts)
-    pack_expert = _pack_floats if WEIGHT_FORMATS[format].packs_floats else _pack_groups
     packed, expert = None, 0
     # Not enumerate(), which would hold each expert until the next had been made.
     for triple in triples:
@@ -125,16 +161,11 @@ def pack(
         if not isinstance(triple, tuple | list) or len(triple) != 3:
             raise TypeError("each item of triples must be (gate, up, down)")
         if packed is None:
-            spec = _spec_from_gate(triple[0], format, len(sources), activation)
+            spec = _first_spec(triple[0], triple[2], format, len(sources), activation)
             by_slot = _biases_by_slot(spec, biases, num_experts, sources)
             packed = Packed(spec, spec.allocate(pool, isa), pool, by_slot)
-        matrices = dict(zip(("gate", "up", "down"), triple, strict=True))
-        for name in matrices:
-            _check_types(name, matrices[name], format)
-        for slot, source in enumerate(sources):
-            if source == expert:
-                pack_expert(packed.native, packed.spec, slot, matrices)
-        del triple, matrices
+        _pack_expert(packed, [slot for slot, e in enumerate(sources) if e == expert], triple)
+        del triple
         expert += 1
     if packed is None or expert < num_experts:
         raise ValueError(f"triples has {expert} items, but num_experts is {num_experts}")

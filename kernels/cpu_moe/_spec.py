@@ -1,7 +1,7 @@
 """What a layer is, apart from its weights."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -10,17 +10,33 @@ from moekit.kernels._native import cpu_moe as _native
 from moekit.kernels.base.cpu import CpuPool, find_isa
 from moekit.kernels.base.torch.checks import check_choice, check_integer
 from moekit.kernels.cpu_matmul import MAX_SIDE, packed_bytes
-from moekit.kernels.formats import ACTIVATIONS, DTYPE_CODES, WEIGHT_FORMATS
+from moekit.kernels.formats import ACTIVATIONS, DTYPE_CODES, WEIGHT_FORMATS, layer_formats
 
 SCALE_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
-GROUP_SIZE = 32
+NO_TABLE = (0,) * 16
 
 
-def checked_table(table: Any) -> tuple[int, ...]:
-    values = tuple(check_integer("each entry of table", value, -16, 15) for value in table)
+def checked_formats(format: Any) -> tuple[str, str]:
+    formats = layer_formats(format) if isinstance(format, str) else (format, format)
+    for each in formats:
+        check_choice("format", each, WEIGHT_FORMATS)
+    return formats
+
+
+def checked_table(table: Any, format: str) -> tuple[int, ...]:
+    limit = 128 if format == "group4_wide" else 16
+    values = tuple(check_integer("each entry of table", v, -limit, limit - 1) for v in table)
     if len(values) != 16:
         raise ValueError(f"table must have 16 entries, got {len(values)}")
     return values
+
+
+class Encoding(NamedTuple):
+    """How one matrix is stored. Only some group formats use the table and the scales' type."""
+
+    format: str
+    table: tuple[int, ...] = NO_TABLE
+    scale_type: str = "float16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,26 +46,41 @@ class Spec:
     hidden_size: int
     intermediate_size: int
     activation: str = "silu"
-    # group4 only.
-    table: tuple[int, ...] = (0,) * 16
+    table: tuple[int, ...] = NO_TABLE
     scale_type: str = "float16"
+    # Only where `format` names two.
+    down_table: tuple[int, ...] = NO_TABLE
+    down_scale_type: str = "float16"
 
     def __post_init__(self) -> None:
-        check_choice("format", self.format, WEIGHT_FORMATS)
+        formats = checked_formats(self.format)
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("scale_type", self.scale_type, SCALE_TYPES)
+        check_choice("down_scale_type", self.down_scale_type, SCALE_TYPES)
         check_integer("num_experts", self.num_experts, 1)
         check_integer("hidden_size", self.hidden_size, 1, MAX_SIDE)
         check_integer("intermediate_size", self.intermediate_size, 1, MAX_SIDE)
-        object.__setattr__(self, "table", checked_table(self.table))
+        for name, format in zip(("table", "down_table"), formats, strict=True):
+            object.__setattr__(self, name, checked_table(getattr(self, name), format))
+
+    @property
+    def encodings(self) -> tuple[Encoding, Encoding]:
+        """Of gate and up, and of down."""
+        first, second = layer_formats(self.format)
+        gate_up = Encoding(first, self.table, self.scale_type)
+        down = Encoding(second, self.down_table, self.down_scale_type)
+        return gate_up, gate_up if first == self.format else down
+
+    @property
+    def scheme(self) -> str:
+        """What files call the format."""
+        return "+".join(WEIGHT_FORMATS[name].scheme for name in self.format.split("+"))
 
     @property
     def expert_bytes(self) -> tuple[int, int]:
         """One expert's packed gate and up, and its packed down."""
-        shapes = self.matrix_shapes
-        return packed_bytes(self.format, *shapes["gate"], 2), packed_bytes(
-            self.format, *shapes["down"]
-        )
+        shapes, (gate_up, down) = self.matrix_shapes, layer_formats(self.format)
+        return packed_bytes(gate_up, *shapes["gate"], 2), packed_bytes(down, *shapes["down"])
 
     @property
     def matrix_shapes(self) -> dict[str, tuple[int, int]]:
@@ -68,13 +99,14 @@ class Spec:
             if needed > psutil.virtual_memory().available:
                 raise MemoryError
             return _native.make_layer(
-                WEIGHT_FORMATS[self.format].code,
+                [
+                    (WEIGHT_FORMATS[format].code, table, DTYPE_CODES[SCALE_TYPES[scale_type]])
+                    for format, table, scale_type in self.encodings
+                ],
                 self.num_experts,
                 self.hidden_size,
                 self.intermediate_size,
                 ACTIVATIONS[self.activation].code,
-                self.table,
-                DTYPE_CODES[SCALE_TYPES[self.scale_type]],
                 find_isa(isa).name,
                 pool.native,
                 *borrowed,

@@ -18,7 +18,6 @@ from moekit.kernels.base.torch.checks import (
 )
 from moekit.kernels.cpu_moe._packing import Packed
 from moekit.kernels.cpu_moe._spec import Spec
-from moekit.kernels.formats import WEIGHT_FORMATS
 
 FORMAT_VERSION = 2  # Version 1 has no checksums.
 _MATRICES = ("gate_up", "down")
@@ -30,7 +29,7 @@ def _header(packed: Packed, sums: dict[str, str]) -> bytes:
     layer = json.dumps(dataclasses.asdict(spec))
     metadata = {
         "format_version": str(FORMAT_VERSION),
-        "scheme": WEIGHT_FORMATS[spec.format].scheme,
+        "scheme": spec.scheme,
         "layer": layer,
         checksums.METADATA_KEY: json.dumps({"layer": checksums.checksum(layer.encode()), **sums}),
     }
@@ -88,7 +87,7 @@ def _read(path: Path, verify: bool) -> tuple[Spec, dict[str, torch.Tensor]]:
                 f"versions 1 to {FORMAT_VERSION}; upgrade moekit"
             )
         spec = Spec(**json.loads(metadata["layer"]))
-        if metadata["scheme"] != WEIGHT_FORMATS[spec.format].scheme:
+        if metadata["scheme"] != spec.scheme:
             raise ValueError(f"its scheme {metadata['scheme']!r} is unknown; upgrade moekit")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     sizes = dict(zip(_MATRICES, spec.expert_bytes, strict=True)) | spec.bias_sizes

@@ -97,20 +97,39 @@ py::cpp_function direct_call(std::shared_ptr<const Layer> layer, py::handle tens
   };
 }
 
-std::shared_ptr<Layer> make_layer(int format, int experts, int hidden, int intermediate,
-                                  int activation, const std::array<int, 16>& table, int scale_type,
-                                  const std::string& isa, std::shared_ptr<Pool> pool,
-                                  uintptr_t gate_up, uintptr_t down) {
-  LayerSpec spec{Format(format), experts, hidden, intermediate, Activation(activation), {}};
-  for (int i = 0; i < 16; ++i) spec.code.levels[i] = table[i] + kGroup4Zero;
-  spec.code.scale_type = Dtype(scale_type);
+// The format, the table and the scales' type.
+using Encoding = std::tuple<int, std::array<int, 16>, int>;
+
+std::pair<Format, GroupCode> read_encoding(const Encoding& encoding) {
+  const auto& [format, table, scale_type] = encoding;
+  GroupCode code{{}, Dtype(scale_type)};
+  for (int i = 0; i < 16; ++i) code.levels[i] = table[i] + level_zero(Format(format));
+  return {Format(format), code};
+}
+
+std::shared_ptr<Layer> make_layer(const std::array<Encoding, 2>& encodings, int experts, int hidden,
+                                  int intermediate, int activation, const std::string& isa,
+                                  std::shared_ptr<Pool> pool, uintptr_t gate_up, uintptr_t down) {
+  LayerSpec spec{{}, experts, hidden, intermediate, Activation(activation)};
+  std::tie(spec.format, spec.code) = read_encoding(encodings[0]);
+  std::tie(spec.down_format, spec.down_code) = read_encoding(encodings[1]);
   return std::make_shared<Layer>(spec, find_path(isa), pool, at<uint8_t>(gate_up),
                                  at<uint8_t>(down));
 }
 
-template <typename Source>
-void pack(Layer& layer, int expert, const std::array<Source, 3>& sources) {
-  layer.pack(expert, matrix_at(sources[0]), matrix_at(sources[1]), matrix_at(sources[2]));
+// Both kinds of source are three integers, so each matrix's format says which it is.
+void pack(Layer& layer, int expert, const py::sequence& sources) {
+  auto with_kind = [](const Matrix& matrix, auto use) {
+    matrix.kernels.pack ? use(FloatSource{}) : use(GroupSource{});
+  };
+  with_kind(layer.gate_up, [&](auto inward) {
+    with_kind(layer.down, [&](auto outward) {
+      using In = decltype(inward);
+      const auto [gate, up, down] = sources.cast<std::tuple<In, In, decltype(outward)>>();
+      py::gil_scoped_release released;
+      layer.pack(expert, matrix_at(gate), matrix_at(up), matrix_at(down));
+    });
+  });
 }
 
 }  // namespace
@@ -139,8 +158,7 @@ void bind(py::module_ m) {
       .def_readonly("down", &Layer::down)
       .def("direct_call", &direct_call)
       .def("resolve", [](const Layer& layer, Tiling tiling) { return resolve(tiling, layer); })
-      .def("pack_floats", &pack<FloatSource>, WithoutGil())
-      .def("pack_groups", &pack<GroupSource>, WithoutGil())
+      .def("pack", &pack)
       .def(
           "forward",
           [](const Layer& layer, const Arguments& arguments, const Tiling& tiling) {

@@ -11,19 +11,21 @@
 namespace moekit::cpu_moe {
 
 Chunk::Layout::Layout(const Layer& layer, const Tiling& tiling, const Extents& extents, int tokens)
-    : token_blocks(layer.kernels().token_blocks(layer.gate_up.depth)),
+    : token_blocks(layer.gate_up.kernels.token_blocks(layer.gate_up.depth)),
       h_stride((layer.gate_up.strips() | 1) * kGateRows),
       y_stride(ptrdiff_t{tokens | 1} * kStripRows) {
   const int depth = std::max(layer.gate_up.depth, layer.down.depth);
   k_block = std::min(tiling.k_block, depth);
   Offsets own, shared;
   product = own.take(round_up(extents.most_tokens, kTokenStep) * kLineBytes);
-  expanded = own.take(extents.uses_gemm * k_block * kStripRows * layer.kernels().value_bytes);
+  const int value_bytes =
+      std::max(layer.gate_up.kernels.value_bytes, layer.down.kernels.value_bytes);
+  expanded = own.take(extents.uses_gemm * k_block * kStripRows * value_bytes);
   work = own.take(depth * sizeof(float));
   // A thread has finished with gate and up before it starts on down.
   Offsets for_down = own;
   y = for_down.take(extents.most_down_strips * y_stride * sizeof(float));
-  panel = own.take(panel_bytes(layer.kernels(), layer.gate_up.depth, extents.most_tokens));
+  panel = own.take(panel_bytes(layer.gate_up.kernels, layer.gate_up.depth, extents.most_tokens));
   h = own.take(extents.most_own_tokens * h_stride * sizeof(float));
   prepared = shared.take(size_t(tokens) * token_blocks * kBlockBytes);
   panels = shared.take(extents.panels_bytes);
@@ -66,8 +68,8 @@ class Chunk::Worker : Layout {
       const int end = std::min<int64_t>(begin + batch, tokens_);
       for (int token = begin; token < end; ++token) {
         const Row row = input(token, work_);
-        layer_.kernels().prepare(row, layer_.spec.hidden, work_, prepared_token(token),
-                                 kBlockBytes);
+        layer_.gate_up.kernels.prepare(row, layer_.spec.hidden, work_, prepared_token(token),
+                                       kBlockBytes);
       }
       chunk_.tokens_done_.value += end - begin;
     }
@@ -136,9 +138,9 @@ class Chunk::Worker : Layout {
     }
     if ((progress(unit) += task.end - task.begin) == gate_up_strips_) {
       for (int i = 0; i < unit.tokens; ++i) {
-        layer_.kernels().prepare({h + i * h_stride, Dtype::kFloat32}, layer_.spec.intermediate,
-                                 work_, panels_ + unit.panel_offset + i * kBlockBytes,
-                                 panel_stride(unit.tokens));
+        layer_.down.kernels.prepare({h + i * h_stride, Dtype::kFloat32}, layer_.spec.intermediate,
+                                    work_, panels_ + unit.panel_offset + i * kBlockBytes,
+                                    panel_stride(unit.tokens));
       }
       ++progress(unit);
     }

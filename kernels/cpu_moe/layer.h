@@ -1,6 +1,7 @@
 // An expert layer's packed weights. forward() runs it. Bad input throws std::invalid_argument.
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 
 #include "kernels/cpu_matmul/matrix.h"
@@ -14,9 +15,15 @@ struct LayerSpec {
   int experts = 0, hidden = 0, intermediate = 0;
   Activation activation = Activation::kSilu;
   GroupCode code{};
+  // By default, those of gate and up.
+  std::optional<Format> down_format{};
+  std::optional<GroupCode> down_code{};
 
   MatrixSpec gate_up() const { return {format, intermediate, hidden, 2, experts, code}; }
-  MatrixSpec down() const { return {format, hidden, intermediate, 1, experts, code}; }
+  MatrixSpec down() const {
+    return {down_format.value_or(format), hidden, intermediate, 1, experts,
+            down_code.value_or(code)};
+  }
 };
 
 struct Layer {
@@ -30,19 +37,17 @@ struct Layer {
         down(spec.down(), path, pool, borrowed_down) {}
 
   // gate and up are [intermediate][hidden], down is [hidden][intermediate].
-  template <typename Source>
-  void pack(int expert, Source gate, Source up, Source down) {
-    const Source sources[] = {gate, up, down};
+  template <typename Source, typename DownSource>
+  void pack(int expert, Source gate, Source up, DownSource down) {
+    const Source sources[] = {gate, up};
     const int bad = gate_up.pack(expert, sources);
-    if (bad < 0 && this->down.pack(expert, sources + 2) < 0) return;
+    if (bad < 0 && this->down.pack(expert, &down) < 0) return;
     throw std::invalid_argument(std::string(bad == 0   ? "gate"
                                             : bad == 1 ? "up"
                                                        : "down") +
                                 " of expert " + std::to_string(expert) +
                                 " has a weight that is not finite");
   }
-
-  const FormatKernels& kernels() const { return gate_up.kernels; }
 
   const LayerSpec spec;
   const Path& path;

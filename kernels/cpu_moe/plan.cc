@@ -35,7 +35,7 @@ void sort_by_expert(Plan& plan, const Layer& layer, const Tiling& tiling, const 
     for (int64_t parts = divide_up(left, tiling.m_block); parts > 0; --parts) {
       const int size = divide_up(left, parts);
       plan.units.push_back({expert, total, size, uses_gemm, plan.panels_bytes, -1});
-      plan.panels_bytes += panel_bytes(layer.kernels(), layer.down.depth, size);
+      plan.panels_bytes += panel_bytes(layer.down.kernels, layer.down.depth, size);
       plan.most_tokens = std::max(plan.most_tokens, size);
       total += size;
       left -= size;
@@ -55,7 +55,9 @@ void sort_by_expert(Plan& plan, const Layer& layer, const Tiling& tiling, const 
 
 void cut_gate_up(Plan& plan, const Layer& layer, const Tiling& tiling, const Matrix::Slice& slice,
                  int threads) {
-  auto strip_cost = [&](const Unit& unit) { return unit.tokens + layer.kernels().tokens_per_read; };
+  auto strip_cost = [&](const Unit& unit) {
+    return unit.tokens + layer.gate_up.kernels.tokens_per_read;
+  };
   int64_t left = 0;
   for (const Unit& unit : plan.units) left += int64_t{strip_cost(unit)} * (slice.end - slice.begin);
   for (Unit& unit : plan.units) {
@@ -83,7 +85,7 @@ void cut_down(Plan& plan, const Layer& layer, const Tiling& tiling, const Matrix
   // Every task reads every unit's intermediate, which the faster the kernel, the more strips it
   // takes to pay for. But its sums should stay in the L2 cache, and few tasks end unevenly.
   const int64_t fitting = caches().l2 / 2 / (int64_t{tokens} * kLineBytes);
-  const int64_t widest = std::clamp<int64_t>(layer.kernels().tokens_per_read / 2, 1,
+  const int64_t widest = std::clamp<int64_t>(layer.down.kernels.tokens_per_read / 2, 1,
                                              std::clamp<int64_t>(fitting, 4, 8));
   int64_t even_tasks = round_up(divide_up(slice.end - slice.begin, widest), threads);
   for (int begin = slice.begin, size; begin < slice.end; begin += size) {
@@ -101,12 +103,14 @@ void cut_down(Plan& plan, const Layer& layer, const Tiling& tiling, const Matrix
 }  // namespace
 
 Tiling resolve(Tiling tiling, const Layer& layer) {
+  // Where down has another format, gate and up decide, since they are twice the work.
+  const FormatKernels& kernels = layer.gate_up.kernels;
   const Blocking blocking =
-      default_blocking(layer.kernels(), std::max(layer.gate_up.depth, layer.down.depth));
+      default_blocking(kernels, std::max(layer.gate_up.depth, layer.down.depth));
   if (tiling.m_block <= 0) tiling.m_block = blocking.tokens;
   if (tiling.k_block <= 0) tiling.k_block = blocking.columns;
   tiling.k_block = depth_of(std::clamp(tiling.k_block, 1, kMaxDepth));
-  if (tiling.prefill_min_tokens <= 0) tiling.prefill_min_tokens = layer.kernels().gemm_min_tokens;
+  if (tiling.prefill_min_tokens <= 0) tiling.prefill_min_tokens = kernels.gemm_min_tokens;
   return tiling;
 }
 
@@ -122,7 +126,7 @@ Extents Plan::reserve(const Layer& layer, const Tiling& tiling, int tokens, int 
   tasks.reserve(most_units * layer.gate_up.strips() + layer.down.strips());
   queues.reserve(2 * layer.gate_up.slices().size() + 1);
   // A unit's panel has at most one token of padding.
-  const size_t one = panel_bytes(layer.kernels(), layer.down.depth, 1);
+  const size_t one = panel_bytes(layer.down.kernels, layer.down.depth, 1);
   return {true, most, most, layer.down.strips(), count * (one - kPanelSlack) + most_units * one,
           count};
 }

@@ -41,7 +41,7 @@ def _rows(table: str) -> Iterator[tuple[int, list[str]]]:
 
 WEIGHT_FORMATS = {
     name: WeightFormat(code, int(bits), packs_floats == "1", scheme)
-    for code, (name, bits, _, _, packs_floats, scheme) in _rows("weight_formats")
+    for code, (name, bits, *_, packs_floats, scheme) in _rows("weight_formats")
 }
 # The formats that a user can ask for, since any float weights can be rounded to them.
 FLOAT_PACKED_FORMATS = tuple(name for name, row in WEIGHT_FORMATS.items() if row.packs_floats)
@@ -50,6 +50,12 @@ ACTIVATIONS = {
     name: Activation(code, curve, *map(float, numbers))
     for code, (name, curve, *numbers) in _rows("activations")
 }
+
+
+def layer_formats(format: str) -> tuple[str, str]:
+    """The format of gate and up, and that of down. A layer with two is named "FIRST+SECOND"."""
+    first, plus, second = format.partition("+")
+    return first, second if plus else first
 
 
 def __getattr__(name: str) -> Any:

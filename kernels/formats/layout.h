@@ -3,10 +3,17 @@
 // A matrix is cut into strips of 32 rows: 16 of gate and the same 16 of up, or 32 of any other.
 // Rows are padded with zeros to `depth`, a multiple of 64. A strip is contiguous:
 //
-//   bf16     [lines]
-//   int8     [32 float row scales][lines]
-//   int4     [32 float row scales][table choices][lines]
-//   group4   [depth/32 x 32 16-bit scales][lines]
+//   bf16            [lines]
+//   int8            [32 float row scales][lines]
+//   int4            [32 float row scales][table choices][lines]
+//   group4, _wide   [depth/32 x 32 16-bit scales][lines]
+//   group4_offset   [depth/32 x 32 16-bit scales][depth/32 x 32 16-bit offsets][lines]
+//   group4_zero     [depth/32 x 32 16-bit scales][depth/64 x 32 x 2 zero points, bytes][lines]
+//   group4_k        [depth/32 x 32 x 2 multiples, bytes][depth/256 x 2 x 32 fp16 units][lines]
+//
+// A group4_offset weight is nibble * scale + offset, and a group4_zero weight is (nibble - zero
+// point) * scale. group4_k's scale is its first multiple times its first unit, and its offset the
+// product of the second ones.
 //
 // A line is 128 bytes, four from each row, which is the operand of a dot-product instruction:
 //
@@ -38,11 +45,11 @@ enum class Format {
 
 constexpr struct {
   const char* name;
-  int bits, row_bytes, group_bits;
+  int bits, row_bytes, group_bits, block_bits;
   bool packs_floats;
 } kFormatRows[] = {
-#define WEIGHT_FORMAT(id, name, bits, row_bytes, group_bits, packs_floats, scheme) \
-  {name, bits, row_bytes, group_bits, packs_floats},
+#define WEIGHT_FORMAT(id, name, bits, row_bytes, group_bits, block_bits, packs_floats, scheme) \
+  {name, bits, row_bytes, group_bits, block_bits, packs_floats},
 #include "kernels/formats/weight_formats.def"
 #undef WEIGHT_FORMAT
 };
@@ -53,6 +60,7 @@ constexpr int kGateRows = kStripRows / 2;
 constexpr int kLineBytes = 128;
 constexpr int kDepthStep = 64;
 constexpr int kGroupSize = 32;
+constexpr int kScaleBlock = 256;
 // The longest row whose products, at most 127 * 127 each, sum within 32 bits.
 constexpr int kMaxDepth = 131072;
 
@@ -61,7 +69,11 @@ constexpr int kInt8Zero = 128;
 constexpr int kInt4Zero = 32;
 constexpr int kGroup4Zero = 16;
 
-// A group4 weight is (levels[nibble] - kGroup4Zero) * scale.
+static constexpr int level_zero(Format format) {
+  return format == Format::kGroup4Wide ? kInt8Zero : kGroup4Zero;
+}
+
+// A group4 or group4_wide weight is (levels[nibble] - level_zero(format)) * scale.
 struct GroupCode {
   uint8_t levels[16];
   Dtype scale_type;
@@ -74,8 +86,12 @@ constexpr int kChoicesOffset = kStripRows * sizeof(float);
 static constexpr size_t lines_offset(Format format, int depth) {
   const auto& row = kFormatRows[int(format)];
   return kStripRows * row.row_bytes +
-         round_up(depth / kGroupSize * kStripRows * row.group_bits / 8, 64);
+         round_up(depth / kGroupSize * kStripRows * row.group_bits / 8, 64) +
+         divide_up(depth, kScaleBlock) * kStripRows * row.block_bits / 8;
 }
+
+// Where a group format's offsets, zero points or units start.
+static constexpr size_t extras_offset(int depth) { return depth / kGroupSize * kStripRows * 2; }
 
 static constexpr size_t strip_bytes(Format format, int depth) {
   return lines_offset(format, depth) +

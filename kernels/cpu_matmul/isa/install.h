@@ -4,8 +4,10 @@
 #include "kernels/cpu_matmul/isa/epilogue.h"
 #include "kernels/cpu_matmul/isa/formats/bf16.h"
 #include "kernels/cpu_matmul/isa/formats/group4.h"
+#include "kernels/cpu_matmul/isa/formats/group4_wide.h"
 #include "kernels/cpu_matmul/isa/formats/int4.h"
 #include "kernels/cpu_matmul/isa/formats/int8.h"
+#include "kernels/cpu_matmul/isa/formats/offset_sums.h"
 #include "kernels/cpu_matmul/isa/plain.h"
 #include "kernels/cpu_matmul/isa/read.h"
 

@@ -1,6 +1,6 @@
 // What every header of this folder starts from. Each ISA's file compiles them with its own flags.
-// Integer formats give the same bits on all: they use no multiply_add and no float sum across
-// lanes.
+// Integer formats give the same bits on all: they use no float sum across lanes, and no
+// multiply_add unless every ISA fuses it.
 #pragma once
 
 #include "kernels/cpu_matmul/microkernel.h"

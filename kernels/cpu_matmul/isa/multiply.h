@@ -16,8 +16,9 @@ inline void clear_output(const Product& p) {
 template <typename Sums, int kRuns, typename Lines>
 void follow(const Product& p, const Lines& source, int words) {
   constexpr int kRoundBytes = kRoundWords * kLineBytes / (Lines::kDecodes ? 2 : 1);
-  // One more, where scales or table choices are read alongside the lines.
-  constexpr int kLines = kRoundBytes / kRuns / kCacheLine + (kRuns == 1 || Lines::kDecodes);
+  // More, where scales or table choices are read alongside the lines.
+  constexpr int kLines =
+      kRoundBytes / kRuns / kCacheLine + (kRuns == 1 || Lines::kDecodes) * kHeadLinesPerRound<Sums>;
   const size_t head = source.lines - p.strip;
   Follower<kLines, kRuns> follower(p, words, head, head + words / kRoundWords * kRoundBytes);
   tile<Sums, 1, kLineVectors>(p, source, {0, words}, 0, 0, follower);

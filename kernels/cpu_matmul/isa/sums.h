@@ -85,6 +85,19 @@ MOEKIT_INLINE U32 widen_small(U32 sum) {
 template <typename Sums>
 constexpr bool kHasLineScales = false;
 
+template <typename Sums>
+MOEKIT_INLINE auto line_scales_of(const Product& p, size_t word, size_t offset) {
+  if constexpr (kHasLineScales<Sums>) {
+    return Sums::line_scales(p, word, offset);
+  } else {
+    return nullptr;
+  }
+}
+
+// The most cache lines of scales or table choices that go with 32 columns of a strip.
+template <typename Sums>
+constexpr int kHeadLinesPerRound = 1;
+
 // Whether any order of a row's blocks gives the same bits.
 template <typename Sums>
 constexpr bool kAddsInAnyOrder = false;

@@ -97,8 +97,7 @@ __attribute__((noinline)) void tile(const Product& product, const Source& first,
     MOEKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int vector_offset = offset + v * kVectorBytes;
-      [[maybe_unused]] F32 scales;
-      if constexpr (kHasLineScales<Sums>) scales = Sums::line_scales(p, run, vector_offset);
+      [[maybe_unused]] const auto scales = line_scales_of<Sums>(p, run, vector_offset);
       MOEKIT_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         const Place place{p, run, tokens + t * kBlockBytes, out + t * kStripRows + v * kLanes};

@@ -83,7 +83,7 @@ void check_goldens(const Path& path, Format format) {
   }
 }
 
-// The goldens hold floats, which group4 does not take.
+// The goldens hold floats, which the group formats do not take.
 TEST_EACH_PATH(goldens_bf16) { check_goldens(path, Format::kBf16); }
 TEST_EACH_PATH(goldens_int8) { check_goldens(path, Format::kInt8); }
 TEST_EACH_PATH(goldens_int4) { check_goldens(path, Format::kInt4); }
@@ -91,8 +91,9 @@ TEST_EACH_PATH(goldens_int4) { check_goldens(path, Format::kInt4); }
 // Files store these bytes, and one written on x86 must mean the same on Arm. To change them is to
 // make a new format version.
 TEST_EACH_PATH_AND_FORMAT(packed_bytes_never_change) {
-  constexpr uint64_t kDigests[kFormats] = {0xa19f6fbbe54b7e7e, 0xd2f0bfb9035fdb35,
-                                           0xc32f20aff553e84f, 0x8077aa1c86968b81};
+  constexpr uint64_t kDigests[kFormats] = {
+      0xa19f6fbbe54b7e7e, 0xd2f0bfb9035fdb35, 0xc32f20aff553e84f, 0x8077aa1c86968b81,
+      0xeaa8603379dd52f5, 0x354719f5e2cc1413, 0x9396ffca1d0c20af, 0x0ecf73395ec0518f};
   const Problem problem = random_problem(format, {0, 1, 1, 700, 40}, 6);
   uint64_t digest = 0xcbf29ce484222325;  // FNV-1a
   for (const uint8_t byte : exported(*build(problem, path, std::make_shared<Pool>(1)))) {

@@ -17,7 +17,7 @@ constexpr Dtype kFloat = Dtype::kFloat32;
 struct Strip {
   const Format format;
   const int columns, depth = depth_of(columns);
-  const GroupCode code = group_code(Dtype::kBfloat16);
+  const GroupCode code = group_code(format, Dtype::kBfloat16);
   const Guarded bytes{strip_bytes(format, depth)};
 
   Values row(int index) const {
@@ -40,8 +40,19 @@ void fill(const Strip& strip, const std::function<int()>& next_byte) {
   uint8_t* data = strip.bytes.data();
   const size_t lines = lines_offset(strip.format, strip.depth);
   std::generate_n(data, strip_bytes(strip.format, strip.depth), next_byte);
-  if (strip.format == Format::kGroup4) {
-    for (size_t i = 0; i < lines / 2; ++i) strip.bytes.data<uint16_t>()[i] = 0x3c00 + i % 97;
+  if (has_groups(strip.format)) {
+    uint16_t* words = strip.bytes.data<uint16_t>();
+    const size_t extras = extras_offset(strip.depth) / 2;
+    for (size_t i = 0; i < lines / 2; ++i) words[i] = 0x3c00 + i % 97;
+    // Offsets and zero points that centre the weights, more or less.
+    for (size_t i = extras; i < lines / 2; ++i) {
+      if (strip.format == Format::kGroup4Offset) words[i] += 0x8180;
+      if (strip.format == Format::kGroup4Zero) words[i] = (5 + i % 5) << 8 | (5 + i % 7);
+      if (strip.format == Format::kGroup4K && (i - extras) / kStripRows % 2) words[i] += 0x8c00;
+    }
+    for (size_t i = 0; strip.format == Format::kGroup4K && i < extras; ++i) {
+      words[i] = (200 + i % 56) << 8 | (190 + i % 66);
+    }
   } else if (strip.format != Format::kBf16) {
     for (int i = 0; i < kStripRows; ++i) strip.bytes.data<float>()[i] = 0.01f + 0.0001f * i;
   } else {
@@ -67,6 +78,7 @@ Values multiply(const Path& path, const Strip& strip, const Values& x, int token
   Product product{};
   product.strip = strip.bytes.data();
   product.depth = strip.depth;
+  product.format = strip.format;
   product.code = strip.code;
   product.panel = panel.data();
   product.tokens = tokens;
@@ -177,7 +189,7 @@ TEST_EACH_PATH_AND_FORMAT(extreme_sums_do_not_overflow) {
   const auto highest_table =
       std::max_element(kInt4Levels.pair, kInt4Levels.pair + 256,
                        [](auto& a, auto& b) { return a[15] + a[31] < b[15] + b[31]; });
-  // group4's table has its ends at codes 0 and 1.
+  // The tables of the groups have their ends at codes 0 and 1.
   for (const int byte : {0x01, 0xff, 0x00, 0x11}) {
     const Strip strip{format, 512};
     fill(strip, [&] { return byte; });

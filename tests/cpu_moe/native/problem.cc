@@ -17,14 +17,31 @@ namespace {
 
 // One matrix of random codes, with scales that keep a product's size near its input's.
 struct RandomGroups {
-  Guarded codes, scales;
+  const Format format;
+  const int groups, words;
+  const double size;
+  Guarded codes, scales, extras;
 
-  RandomGroups(Random& random, int rows, int columns, Dtype scale_type)
-      : codes(rows * columns / 2),
-        scales(random.values(rows * columns / kGroupSize, 0.1 / std::sqrt(columns)), scale_type) {
-    std::generate_n(codes.data(), rows * columns / 2, [&] { return random.below(256); });
+  RandomGroups(Random& random, const MatrixSpec& spec)
+      : format(spec.format),
+        groups(spec.rows * spec.columns / kGroupSize),
+        words(spec.rows * extra_words(format, spec.columns)),
+        size(0.1 / std::sqrt(spec.columns)),
+        codes(groups * kGroupSize / 2),
+        scales(random.values(groups, format == Format::kGroup4Wide ? size / 8 : size),
+               spec.code.scale_type),
+        extras(random.values(words, format == Format::kGroup4K ? size / 32 : 8 * size),
+               format == Format::kGroup4K ? Dtype::kFloat16 : spec.code.scale_type) {
+    auto draw = [&](const Guarded& bytes, int count, int limit) {
+      std::generate_n(bytes.data(), count, [&] { return random.below(limit); });
+    };
+    draw(codes, groups * kGroupSize / 2, 256);
+    if (format == Format::kGroup4Zero) draw(extras, 2 * words, 17);
+    if (format == Format::kGroup4K) draw(scales, 2 * groups, 64);
   }
-  Group4Matrix matrix() const { return {codes.data(), scales.data<uint16_t>()}; }
+  Group4Matrix matrix() const {
+    return {codes.data(), scales.data<uint16_t>(), extras.data<uint16_t>()};
+  }
 };
 
 // The slices of a tensor by source expert, in the order of the slots.
@@ -50,13 +67,16 @@ Values project(const Values& matrix, const double* input, int columns, const Val
 
 }  // namespace
 
-GroupCode group_code(Dtype scale_type) {
+GroupCode group_code(Format format, Dtype scale_type) {
+  if (format == Format::kGroup4Wide) {
+    return {{0, 255, 128, 24, 232, 48, 208, 72, 184, 88, 168, 104, 152, 120, 136, 144}, scale_type};
+  }
   return {{0, 31, 16, 3, 29, 6, 26, 9, 23, 11, 21, 13, 19, 15, 17, 18}, scale_type};
 }
 
 Problem random_problem(Format format, Shape shape, uint32_t seed) {
   Random random(seed);
-  const int step = format == Format::kGroup4 ? kGroupSize : 1;
+  const int step = has_groups(format) ? kGroupSize : 1;
   const int hidden = round_up(shape.hidden, step),
             intermediate = round_up(shape.intermediate, step);
   Problem p;
@@ -66,10 +86,10 @@ Problem random_problem(Format format, Shape shape, uint32_t seed) {
             hidden,
             intermediate,
             Activation(random.below(4)),
-            group_code(random.among({Dtype::kFloat16, Dtype::kBfloat16}))};
+            group_code(format, random.among({Dtype::kFloat16, Dtype::kBfloat16}))};
   p.weight_type = kDtypes[random.below(3)];
   p.dtype = kDtypes[random.below(3)];
-  for (int slot = 0; slot < shape.experts && format != Format::kGroup4; ++slot) {
+  for (int slot = 0; slot < shape.experts && !has_groups(format); ++slot) {
     auto draw = [&](int columns) {
       return random.values(hidden * intermediate, 1 / std::sqrt(columns));
     };
@@ -140,11 +160,9 @@ std::unique_ptr<Layer> build(const Problem& p, const Path& path, std::shared_ptr
   const int hidden = p.spec.hidden, intermediate = p.spec.intermediate;
   Random random(p.seed);
   for (int slot = 0; slot < p.spec.experts; ++slot) {
-    if (p.spec.format == Format::kGroup4) {
-      const Dtype type = p.spec.code.scale_type;
-      const RandomGroups gate(random, intermediate, hidden, type),
-          up(random, intermediate, hidden, type);
-      const RandomGroups down(random, hidden, intermediate, type);
+    if (has_groups(p.spec.format)) {
+      const RandomGroups gate(random, layer->gate_up), up(random, layer->gate_up);
+      const RandomGroups down(random, layer->down);
       layer->pack(slot, gate.matrix(), up.matrix(), down.matrix());
     } else {
       const Dtype type = p.weight_type;

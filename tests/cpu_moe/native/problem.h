@@ -15,7 +15,7 @@ struct Weights {
 
 struct Problem {
   cpu_moe::LayerSpec spec;
-  // By slot. group4 draws its codes from `seed` instead.
+  // By slot. A group format draws its codes from `seed` instead.
   std::vector<Weights> experts;
   uint32_t seed = 0;
   Dtype weight_type = Dtype::kBfloat16;
@@ -32,7 +32,8 @@ struct Shape {
   int tokens, experts, top_k, hidden, intermediate;
 };
 
-// The seed also picks the types, activation and biases. group4's sides are rounded up to 32.
+// The seed also picks the types, activation and biases. A group format's sides are rounded up
+// to 32.
 Problem random_problem(Format format, Shape shape, uint32_t seed);
 // A case of //golden/expert_layer, with its expert map applied. `y` gets its result.
 Problem golden_problem(Format format, const std::string& name, Values& y);
@@ -52,7 +53,9 @@ std::string inaccuracy(const Problem& problem, const Values& y, const Values& ex
                        bool is_of_original_weights = false);
 bool same_bits(const Values& a, const Values& b);
 
-// A table that reaches both ends of group4's range.
-GroupCode group_code(Dtype scale_type);
+// A table that reaches both ends of the format's range.
+GroupCode group_code(Format format, Dtype scale_type);
+
+inline bool has_groups(Format format) { return !kFormatRows[int(format)].packs_floats; }
 
 }  // namespace moekit::testing

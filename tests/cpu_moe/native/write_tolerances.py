@@ -4,8 +4,17 @@ import itertools
 
 from moekit.golden.cpu_moe import layer_tolerance
 
-# In the order of the C++ enums. group4 rounds its tokens no more coarsely than int8 does.
-FORMATS = ("bf16", "int8", "int4", "int8")
+# In the order of the C++ enums.
+FORMATS = (
+    "bf16",
+    "int8",
+    "int4",
+    "group4",
+    "group4_wide",
+    "group4_offset",
+    "group4_zero",
+    "group4_k",
+)
 DTYPES = ("float32", "float16", "bfloat16")
 AGAINST = ("dequantized", "original")
 
