@@ -10,6 +10,7 @@ from moekit.kernels.checkpoints._layers import (
     Matrix,
     StreamedLayer,
     unstack,
+    warn_of_growth,
 )
 from moekit.kernels.checkpoints._packed import PackedFolder, check_destination, write_packed
 from moekit.kernels.checkpoints._packed_dense import PackedDense, PackedDenseWriter
@@ -36,6 +37,7 @@ __all__ = [
     "read_json",
     "tensor_error",
     "unstack",
+    "warn_of_growth",
     "write_packed",
 ]
 

@@ -1,4 +1,4 @@
-"""The quantised safetensors encodings: FP8, MXFP4 and compressed-tensors."""
+"""The quantised safetensors encodings: FP8, MXFP4, NVFP4, compressed-tensors, GPTQ and AWQ."""
 
 import dataclasses
 import math
@@ -8,28 +8,38 @@ from typing import Any, ClassVar
 
 import torch
 
+from moekit.kernels.checkpoints._integers import Awq, Gptq, PackedInt
 from moekit.kernels.checkpoints._stored import CheckpointError, Stored
 from moekit.kernels.checkpoints._weights import (
     GROUP,
-    INT4_TABLE,
     MXFP4,
     Scheme,
     Weight,
     halved_e8m0,
-    nibbles,
+    scaled_e2m1,
 )
 
-_METHODS = ("fp8", "mxfp4", "compressed-tensors")
+_METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt", "modelopt_fp4", "gptq", "awq")
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
-_SIXTEEN_BIT = (torch.float16, torch.bfloat16)
+_NVFP4_GROUP = 16
 _CACHED_VALUES = 1 << 19
 # moekit chooses its own activation scales, and the attention cache is not quantised.
 _ACTIVATION_SUFFIXES = (
     ".input_scale",
+    ".input_global_scale",
     ".input_zero_point",
     "activation_scale",
     ".k_scale",
     ".v_scale",
+)
+# Without these a weight would be wrong, so none may be left over.
+_SCALE_SUFFIXES = (
+    ".weight_scale",
+    ".weight_scale_2",
+    "_scale_inv",
+    ".weight_global_scale",
+    ".pre_quant_scale",
+    ".qzeros",
 )
 
 
@@ -88,63 +98,48 @@ class Mxfp4(Weight):
     def scheme(self) -> Scheme:
         return MXFP4
 
-    def groups(self) -> tuple[torch.Tensor, torch.Tensor]:
+    @property
+    def encoding(self) -> str:
+        return "MXFP4"
+
+    def groups(self) -> tuple[torch.Tensor, ...]:
         return self.values.read().view(*self.shape[:-1], -1), halved_e8m0(self.scales.read())
+
+    def read(self) -> torch.Tensor:
+        return scaled_e2m1(*self.groups())
 
 
 @dataclasses.dataclass(frozen=True)
-class PackedInt(Weight):
-    """compressed-tensors' `pack-quantized`: 4- or 8-bit integers, offset to be unsigned."""
+class Nvfp4(Weight):
+    """Two e2m1 values a byte, an e4m3 scale for each 16, and a second scale for each matrix."""
 
     scales: Stored
-    zero_points: Stored | None
-    group_of_column: Stored | None
-    columns: int
-    bits: int
+    second_scale: Stored
+    # compressed-tensors stores the reciprocal of ModelOpt's.
+    divides: bool
 
     always_out_in: ClassVar[bool] = True
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.values.shape[:-1], self.columns)
+        return (*self.values.shape[:-1], self.values.shape[-1] * 2)
 
     @property
-    def _group(self) -> int:
-        return self.columns // self.scales.shape[-1]
-
-    @property
-    def scheme(self) -> Scheme | None:
-        plain = self.zero_points is None and self.group_of_column is None
-        fits = self.bits == 4 and self._group % GROUP == 0 and self.scales.dtype in _SIXTEEN_BIT
-        return Scheme(INT4_TABLE, self.scales.dtype) if plain and fits else None
-
-    def groups(self) -> tuple[torch.Tensor, torch.Tensor]:
-        scales = self.scales.read().repeat_interleave(self._group // GROUP, -1)
-        return self.values.read().view(torch.uint8), scales
+    def encoding(self) -> str:
+        return "NVFP4"
 
     def read(self) -> torch.Tensor:
-        groups = torch.arange(self.columns, device="cpu") // self._group
-        if self.group_of_column is not None:
-            listed = self.group_of_column.read()
-            if listed.max() >= self.scales.shape[-1]:
-                raise self.group_of_column.error("names a group that has no scale")
-            groups = groups if (listed < 0).any() else listed  # -1 means "not reordered".
-        values = self._unpack(self.values.read())[..., : self.columns]
-        if self.zero_points is not None:
-            zero_points = self._unpack(self.zero_points.read().mT).mT
-            values -= zero_points[..., : self.shape[-2], groups]
-        return values * self.scales.read().float()[..., groups]
-
-    def _unpack(self, words: torch.Tensor) -> torch.Tensor:
-        codes = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
-        return (nibbles(codes) if self.bits == 4 else codes).float() - 2 ** (self.bits - 1)
+        scales = self.scales.read().float()
+        second = self.second_scale.read().float().view(-1, 1, 1)
+        combined = (scales / second if self.divides else scales * second).view(scales.shape)
+        return scaled_e2m1(self.values.read(), combined / 2)
 
 
 class _Decoder:
     """Groups the tensors of one checkpoint into weights, by their names and types."""
 
     def __init__(self, tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> None:
-        self.left = dict(tensors)
+        self.left, self._settings = dict(tensors), settings
         groups = (settings.get("config_groups") or {}).values()
         self._schemes = [group.get("weights") or {} for group in groups if isinstance(group, dict)]
         blocks = [settings.get("weight_block_size")]
@@ -182,6 +177,8 @@ class _Decoder:
         scales = self._companion(values, f"{name}_scale")
         if values.dtype == torch.uint8 and scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
             return _mxfp4(values, scales)
+        if values.dtype == torch.uint8 and scales.dtype == torch.float8_e4m3fn:
+            return _nvfp4(values, scales, self._companion(values, f"{name}_global_scale"), True)
         if values.dtype != torch.int32 or not scales.dtype.is_floating_point or not scales.shape:
             raise values.error(f"is {values.dtype} with {scales.dtype} scales: not supported")
         shape = self._companion(values, f"{name}_shape")
@@ -203,7 +200,64 @@ class _Decoder:
             zero_points.expect((math.ceil(rows * bits / 32), scales.shape[-1]))
         if (group_of_column := self.left.pop(f"{name}_g_idx", None)) is not None:
             group_of_column.expect((columns,))
-        return PackedInt(values, scales, zero_points, group_of_column, columns, bits)
+        group = columns // scales.shape[-1]
+        return PackedInt(values, scales, zero_points, group_of_column, rows, columns, bits, group)
+
+    def modelopt_nvfp4(self, name: str, values: Stored) -> Weight:
+        scales, second = (self._companion(values, f"{name}_scale{end}") for end in ("", "_2"))
+        return _nvfp4(values, scales, second, False)
+
+    def gptq_or_awq(self, name: str, values: Stored) -> Weight:
+        settings, module = self._settings, name.removesuffix("weight")
+        method, layout = _integer_layout(values, settings)
+        scales, zeros = (self._companion(values, module + part) for part in ("scales", "qzeros"))
+        for part in (values, zeros, scales):
+            fits = part.dtype.is_floating_point if part is scales else part.dtype == torch.int32
+            if not fits or len(part.shape) != 2 or not part.nbytes:
+                raise part.error(f"is {part.dtype} {list(part.shape)}, which {method} never has")
+        groups, rows = scales.shape
+        bits = 32 * zeros.shape[1] // rows
+        if bits not in ((4,) if method == "awq" else (4, 8)):
+            raise values.error(f"has {bits} bits a weight, which is not supported for {method}")
+        zeros.expect((groups, math.ceil(rows * bits / 32)))
+        columns = values.shape[0] if method == "awq" else values.shape[0] * 32 // bits
+        values.expect((columns, zeros.shape[1]) if method == "awq" else (values.shape[0], rows))
+        # Only the configuration can tell the size of a group where the last one is short.
+        group = settings.get("group_size")
+        if not isinstance(group, int) or group < 1 or math.ceil(columns / group) != groups:
+            if columns % groups:
+                raise scales.error(f"has {groups} groups, which do not fit {columns} columns")
+            group = columns // groups
+        if (order := self.left.pop(f"{module}g_idx", None)) is not None:
+            order.expect((columns,))
+        fields = values, scales, zeros, order, rows, columns, bits, group
+        if method == "awq":
+            return Awq(*fields)
+        return Gptq(*fields, int(layout == "gptq"), bool(settings.get("sym", True)))
+
+
+def _integer_layout(values: Stored, settings: Mapping[str, Any]) -> tuple[str, str]:
+    """GPTQ and AWQ name their tensors alike, and each has several layouts of the same shapes."""
+    method = settings.get("quant_method")
+    if method not in ("gptq", "awq"):
+        raise values.error("is quantised, but config.json names neither gptq nor awq")
+    known = ("gemm",) if method == "awq" else ("gptq", "gptq_v2")
+    named = (settings.get(key) for key in ("checkpoint_format", "format", "version"))
+    layout = next((name.lower() for name in named if isinstance(name, str)), known[0])
+    if settings.get("is_marlin_format"):
+        layout = "marlin"
+    if layout not in known:
+        raise values.error(f"is in {method}'s {layout!r} layout; supported is {' or '.join(known)}")
+    return method, layout
+
+
+def _nvfp4(values: Stored, scales: Stored, second: Stored, divides: bool) -> Weight:
+    if scales.dtype != torch.float8_e4m3fn or len(values.shape) < 2:
+        raise values.error(f"is {values.dtype} with {scales.dtype} scales, which is not NVFP4")
+    *stack, rows, size = values.shape
+    scales.expect((*stack, rows, 2 * size // _NVFP4_GROUP))
+    second.expect((), (*stack,), (*stack, 1))
+    return Nvfp4(values, scales, second, divides)
 
 
 def _grouped(scheme: Mapping[str, Any]) -> bool:
@@ -230,6 +284,10 @@ def decode(
         make: Callable[[str, Stored], Weight]
         if name.endswith(".weight_packed"):
             plain_name, make = name.removesuffix("_packed"), decoder.packed
+        elif name.endswith(".qweight"):
+            plain_name, make = name.removesuffix("qweight") + "weight", decoder.gptq_or_awq
+        elif values.dtype == torch.uint8 and f"{name}_scale_2" in tensors:
+            plain_name, make = name, decoder.modelopt_nvfp4
         elif name.endswith("_proj_blocks"):
             plain_name, make = name.removesuffix("_blocks"), decoder.gpt_oss_mxfp4
         elif values.dtype in _EIGHT_BIT and not name.endswith(("_scale", "_zero_point")):
@@ -237,18 +295,20 @@ def decode(
         else:
             continue
         weights[plain_name] = make(plain_name, decoder.left.pop(name))
+    # ModelOpt may keep its settings in a file of its own.
+    is_quantised = bool(settings or weights)
     for name, values in decoder.left.items():
         if name in weights:
             raise values.error("is stored twice, both plain and quantised")
-        if name.endswith((".weight_scale", "_scale_inv", ".weight_global_scale")):
+        if name.endswith(_SCALE_SUFFIXES):
             raise values.error("is the scale of a weight that is missing or in an unknown format")
-        if not (settings and name.endswith(_ACTIVATION_SUFFIXES)):
+        if not (is_quantised and name.endswith(_ACTIVATION_SUFFIXES)):
             weights[name] = Weight(values)
     return weights
 
 
 def _check_method(tensors: Mapping[str, Stored], settings: Mapping[str, Any], folder: Path) -> None:
-    method = settings.get("quant_method")
+    method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
     if settings and method not in _METHODS:
         problem = f"is quantised with {method!r}; supported are {', '.join(_METHODS)}"
     elif settings.get("transform_config"):

@@ -11,22 +11,15 @@ import gguf
 import torch
 
 from moekit.kernels.checkpoints._files import Files
+from moekit.kernels.checkpoints._ggml import Blocks
 from moekit.kernels.checkpoints._gguf_reader import Reader
 from moekit.kernels.checkpoints._layers import Geometry, Matrix, unstack
 from moekit.kernels.checkpoints._stored import CheckpointError, Stored, tensor_error
-from moekit.kernels.checkpoints._weights import (
-    INT4_TABLE,
-    MXFP4,
-    Rearranged,
-    Scheme,
-    Weight,
-    halved_e8m0,
-)
+from moekit.kernels.checkpoints._weights import Rearranged, Weight
 
 _Config = Mapping[str, Any]
 _Type = gguf.GGMLQuantizationType
 _FLOATS = {_Type.F32: torch.float32, _Type.F16: torch.float16, _Type.BF16: torch.bfloat16}
-_SCHEMES = {_Type.Q4_0: Scheme(INT4_TABLE, torch.float16), _Type.MXFP4: MXFP4}
 
 
 class _Architecture(NamedTuple):
@@ -55,35 +48,29 @@ _BLOCK_NAMES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Blocks(Weight):
-    """Rows of ggml's quantised blocks, as bytes."""
+class _Multiplied(Weight):
+    """A weight times its `.scale` tensor, which has one value, or one for each expert."""
 
-    type: Any
+    weight: Weight
+    scale: Stored
 
     always_out_in: ClassVar[bool] = True
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(gguf.quant_shape_from_byte_shape(self.values.shape, self.type))
+        return self.weight.shape
 
     @property
-    def scheme(self) -> Scheme | None:
-        return _SCHEMES.get(self.type)
+    def encoding(self) -> str:
+        return f"{self.weight.encoding} with a second scale"
 
     def read(self) -> torch.Tensor:
-        try:
-            return torch.from_numpy(gguf.dequantize(self.values.read().numpy(), self.type))
-        except NotImplementedError:
-            raise self.values.error(f"has the unsupported type {self.type.name}") from None
+        values, scale = self.weight.read().float(), self.scale.read().float()
+        return values * scale.view(-1, *[1] * (values.dim() - 1))
 
-    def groups(self) -> tuple[torch.Tensor, torch.Tensor]:
-        blocks = self.values.read().unflatten(-1, (-1, gguf.GGML_QUANT_SIZES[self.type][1]))
-        head, body = blocks[..., :-16].contiguous(), blocks[..., -16:]
-        scales = head.view(torch.float16) if self.type == _Type.Q4_0 else halved_e8m0(head)
-        # A block's byte j holds values j and j + 16; ours holds 2j and 2j + 1.
-        even, odd = body[..., 0::2], body[..., 1::2]
-        codes = torch.cat([(even & 15) | (odd << 4), (even >> 4) | (odd & 240)], dim=-1)
-        return codes.flatten(-2), scales.squeeze(-1)
+    def __getitem__(self, expert: int) -> "_Multiplied":
+        scale = self.scale[expert] if self.scale.shape[0] > 1 else self.scale
+        return _Multiplied(self.values[expert], self.weight[expert], scale)
 
 
 def _split_names(name: str) -> list[str]:
@@ -103,6 +90,7 @@ class GgufFile:
         self.path = path
         self._architecture = None
         self._weights: dict[str, Weight] = {}
+        self._used: set[str] = set()
         for part in _split_names(path.name):
             self._add(path.with_name(part))
 
@@ -133,7 +121,21 @@ class GgufFile:
     def _weight(self, name: str) -> Weight:
         if name not in self._weights:
             raise tensor_error(self.path, name, "is missing")
-        return self._weights[name]
+        self._used.add(name)
+        weight, scale_name = self._weights[name], name.removesuffix(".weight") + ".scale"
+        if scale_name not in self._weights:
+            return weight
+        scale = self._weights[scale_name]
+        if self._architecture == "gemma4" and name.endswith("ffn_down_exps.weight"):
+            # This one is the router's per_expert_scale, which the model applies by itself.
+            if weight.encoding == "NVFP4":
+                raise scale.values.error("has the router's scale in it, which is not supported")
+            return weight
+        if scale.quantised:
+            raise scale.values.error(f"is a scale of the unsupported type {scale.encoding}")
+        scale.values.expect((1,), weight.shape[:-2] or (1,))
+        self._used.add(scale_name)
+        return _Multiplied(weight.values, weight, scale.values)
 
     def experts(self, layer: Geometry) -> list[list[Matrix]]:
         block = f"blk.{_block_of(layer.name)[0]}"
@@ -143,10 +145,30 @@ class GgufFile:
         else:
             shapes = {"gate": (rows, hidden), "up": (rows, hidden), "down": (hidden, rows)}
         projections = [
-            unstack(self._weight(f"{block}.ffn_{name}_exps.weight"), count, *shape)
-            for name, shape in shapes.items()
+            self._projection(f"{block}.ffn_{name}", count, shape) for name, shape in shapes.items()
         ]
         return [list(matrices) for matrices in zip(*projections, strict=True)]
+
+    def _projection(self, stem: str, count: int, shape: tuple[int, int]) -> list[Matrix]:
+        if f"{stem}_exps.weight" in self._weights or f"{stem}.0.weight" not in self._weights:
+            return unstack(self._weight(f"{stem}_exps.weight"), count, *shape)
+        # The first files of Mixtral have a tensor for each expert.
+        weights = [self._weight(f"{stem}.{expert}.weight") for expert in range(count)]
+        for weight in weights:
+            weight.expect_shape(shape)
+        return [Matrix(weight) for weight in weights]
+
+    def unused(self) -> list[str]:
+        """The tensors that `experts` and `dense` have not taken, but for harmless ones."""
+        # A block that predicts a further token is not part of the model's output.
+        spare = tuple({name.partition("nextn.")[0] for name in self._weights if ".nextn." in name})
+        return [
+            name
+            for name in self._weights
+            # moekit chooses its own activation scales.
+            if name not in self._used and not name.endswith(".input_scale")
+            if not name.startswith(spare)
+        ]
 
     def dense(self, config: _Config, parameters: Iterable[str]) -> dict[str, Weight] | None:
         """The weights of the named parameters, or None if they must come from elsewhere."""

@@ -2,15 +2,22 @@
 
 import abc
 import dataclasses
+import math
+import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from moekit.kernels.checkpoints._weights import Scheme, Weight
-from moekit.kernels.cpu_moe import CpuExperts, CpuPool, Group4
+from moekit.kernels.checkpoints._weights import GROUP, Scheme, Weight
+from moekit.kernels.cpu_matmul import packed_bytes
+from moekit.kernels.cpu_moe import CpuExperts, CpuPool
+from moekit.kernels.formats import WEIGHT_FORMATS
 
 Triple = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+_Schemes = tuple[Scheme | None, Scheme | None]
+
+_DEFAULT_FORMAT = "int8"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,21 +95,17 @@ class StreamedLayer(Layer):
 
     def read(self, experts: Sequence[int]) -> Iterator[Triple]:
         for expert in experts:
-            yield self._unfused([matrix.read() for matrix in self.experts[expert]])
+            yield cast(Triple, self._for_packing(expert, (None, None)))
 
     def pack(self, experts: Sequence[int], format: str | None, pool: CpuPool | None) -> CpuExperts:
-        triples: Iterator[Any]
-        # Stored four-bit values are smaller than int8 and more exact than a second quantisation.
-        if format != "bf16" and (scheme := self._shared_scheme()):
-            format, triples = "group4", (self._groups(expert, scheme) for expert in experts)
-        else:
-            triples = self.read(experts)
+        schemes = self.schemes(format)
+        triples = (self._for_packing(expert, schemes) for expert in experts)
         gate_bias, up_bias, down_bias = self.read_biases(experts) or (None, None, None)
         try:
             return CpuExperts.from_experts(
                 triples,
                 len(experts),
-                format or "int8",
+                _format_name(schemes, format),
                 pool=pool,
                 activation=self.geometry.gating.activation,
                 gate_bias=gate_bias,
@@ -113,21 +116,39 @@ class StreamedLayer(Layer):
             self._check_finite(experts)
             raise
 
-    def _shared_scheme(self) -> Scheme | None:
-        schemes = {matrix.weight.scheme for expert in self.experts for matrix in expert}
-        return schemes.pop() if len(schemes) == 1 else None
+    def schemes(self, format: str | None) -> _Schemes:
+        """Of gate and up, and of down; None for those that are converted to `format`.
 
-    def _groups(self, expert: int, scheme: Scheme) -> tuple[Group4, ...]:
-        codes, scales = zip(
-            *(matrix.weight.groups() for matrix in self.experts[expert]), strict=True
-        )
-        pairs = zip(self._unfused(codes), self._unfused(scales), strict=True)
-        return tuple(Group4(*pair, scheme.table) for pair in pairs)
+        Stored four-bit values are smaller than int8 and more exact than a second quantisation.
+        """
+        if (
+            format == "bf16"
+            or (self.geometry.hidden_size | self.geometry.intermediate_size) % GROUP
+        ):
+            return None, None
+        inward, down = ({weight.scheme for weight in weights} for weights in self.weights())
+        return inward.pop() if len(inward) == 1 else None, down.pop() if len(down) == 1 else None
 
-    def _unfused(self, matrices: Sequence[torch.Tensor]) -> Triple:
-        if len(matrices) == 2:
-            return (*self.geometry.gating.split(matrices[0], 0), matrices[1])
-        return matrices[0], matrices[1], matrices[2]
+    def weights(self) -> tuple[list[Weight], list[Weight]]:
+        """Every expert's gate and up, and every expert's down."""
+        inward = [matrix.weight for expert in self.experts for matrix in expert[:-1]]
+        return inward, [expert[-1].weight for expert in self.experts]
+
+    def _for_packing(self, expert: int, schemes: _Schemes) -> tuple[Any, ...]:
+        *inward, down = self.experts[expert]
+        if schemes[0] is None:
+            gate_up: Sequence[Any] = self._unfused([matrix.read() for matrix in inward])
+        else:
+            parts = zip(*(matrix.weight.groups() for matrix in inward), strict=True)
+            gate_up = [
+                schemes[0].matrix(*half) for half in zip(*map(self._unfused, parts), strict=True)
+            ]
+        return *gate_up, schemes[1].matrix(*down.weight.groups()) if schemes[1] else down.read()
+
+    def _unfused(self, inward: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        if len(inward) == 1:
+            return self.geometry.gating.split(inward[0], 0)
+        return inward[0], inward[1]
 
     def _check_finite(self, experts: Sequence[int]) -> None:
         """The packer knows that a value is bad, but not which tensor it came from."""
@@ -135,3 +156,37 @@ class StreamedLayer(Layer):
         for weight in (*self.biases, *matrices):
             if not weight.read().isfinite().all():
                 raise weight.values.error("holds or scales to NaN or infinity") from None
+
+
+def _format_name(schemes: _Schemes, format: str | None) -> str:
+    first, second = (scheme.format if scheme else format or _DEFAULT_FORMAT for scheme in schemes)
+    return first if schemes[0] == schemes[1] else f"{first}+{second}"
+
+
+def warn_of_growth(layers: Sequence[Layer], format: str | None) -> None:
+    """Says, once for the model, which quantised experts must be converted to something larger."""
+    if format == "bf16":  # Whoever asks for that expects it.
+        return
+    format = format or _DEFAULT_FORMAT
+    bits = WEIGHT_FORMATS[format].bits
+    growing = [
+        weight
+        for layer in layers
+        if isinstance(layer, StreamedLayer)
+        for scheme, weights in zip(layer.schemes(format), layer.weights(), strict=True)
+        for weight in weights
+        if scheme is None and 8 * weight.nbytes < bits * math.prod(weight.shape)
+    ]
+    if growing:
+        before = sum(weight.nbytes for weight in growing)
+        after = sum(packed_bytes(format, weight.shape[0], weight.shape[1]) for weight in growing)
+        encodings = " or ".join(sorted({weight.encoding for weight in growing}))
+        warnings.warn(
+            f"{len(growing)} expert matrices in {encodings} cannot run as stored and become "
+            f"{format}, growing from {_size(before)} to {_size(after)}",
+            stacklevel=3,
+        )
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e6:,.0f} MB" if nbytes >= 1e7 else f"{nbytes:,} bytes"

@@ -28,6 +28,8 @@ from moekit.kernels.checkpoints._packed_dense import PackedDense
 from moekit.kernels.checkpoints._stored import CheckpointError, header_bytes, read_header, read_json
 from moekit.kernels.checkpoints._weights import Weight
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
+from moekit.kernels.formats import layer_formats
+from moekit.kernels.formats.group4 import MATRIX_TYPES
 
 _FORMAT = "moekit-model"
 _VERSION = 2  # Version 1 has no checksums.
@@ -46,7 +48,9 @@ class _PackedLayer(Layer):
 
     def pack(self, experts: Sequence[int], format: str | None, pool: CpuPool | None) -> CpuExperts:
         layer = self._open(pool, self.mmap)
-        if format not in (None, layer.format) and (layer.format != "group4" or format == "bf16"):
+        # The group formats are what their checkpoints become under any format but bf16.
+        same = (format,) if format == "bf16" else (format, *MATRIX_TYPES)
+        if format is not None and not all(part in same for part in layer_formats(layer.format)):
             raise CheckpointError(
                 f"{self.path} is packed as {layer.format} and is never quantised again: leave out "
                 f"format={format!r}, or pack the original checkpoint in that format"

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
 from moekit.kernels.checkpoints._stored import Stored
+from moekit.kernels.formats.group4 import MATRIX_TYPES, GroupMatrix, nibbles
 
 GROUP = 32
 INT4_TABLE = tuple(range(-8, 8))
@@ -21,22 +22,29 @@ _HALVED_E8M0 = torch.tensor(
 
 
 class Scheme(NamedTuple):
-    """A way of storing four-bit groups that the `group4` kernels run unchanged."""
+    """A way of storing four-bit groups that a group format runs unchanged."""
 
-    table: tuple[int, ...]
+    format: str
     scale_dtype: torch.dtype
+    table: tuple[int, ...] = ()
+
+    def matrix(self, *groups: torch.Tensor) -> GroupMatrix:
+        fields: tuple[Any, ...] = (*groups, self.table) if self.table else groups
+        return MATRIX_TYPES[self.format](*fields)
 
 
-MXFP4 = Scheme(MXFP4_TABLE, torch.bfloat16)
+MXFP4 = Scheme("group4", torch.bfloat16, MXFP4_TABLE)
 
 
 def halved_e8m0(exponents: torch.Tensor) -> torch.Tensor:
     return _HALVED_E8M0[exponents.view(torch.uint8).int()]
 
 
-def nibbles(codes: torch.Tensor) -> torch.Tensor:
-    """Splits each byte of the last axis, low half first."""
-    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+def scaled_e2m1(codes: torch.Tensor, halved_scales: torch.Tensor) -> torch.Tensor:
+    """Each row of `codes` is as many groups as it has scales."""
+    table = torch.tensor(MXFP4_TABLE, dtype=torch.float32, device="cpu")
+    groups = table[nibbles(codes).int()].unflatten(-1, (halved_scales.shape[-1], -1))
+    return groups.mul_(halved_scales.unsqueeze(-1)).flatten(-2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,24 +65,29 @@ class Weight:
         return type(self) is not Weight
 
     @property
+    def encoding(self) -> str:
+        """What messages call the way that it is stored."""
+        return str(self.values.dtype).removeprefix("torch.")
+
+    @property
+    def nbytes(self) -> int:
+        """In the file."""
+        return sum(part.nbytes for part in vars(self).values() if isinstance(part, Stored))
+
+    @property
     def scheme(self) -> Scheme | None:
         return None
 
     def read(self) -> torch.Tensor:
         """The values, exactly: float32 if they were quantised."""
-        if self.scheme is None:
-            return self.values.read()
-        codes, scales = self.groups()
-        table = torch.tensor(self.scheme.table, dtype=torch.float32, device="cpu")
-        groups = table[nibbles(codes).int()].unflatten(-1, (-1, GROUP))
-        return groups.mul_(scales.unsqueeze(-1)).flatten(-2)
+        return self.values.read()
 
     def read_for_packing(self) -> torch.Tensor:
         """May round to bf16, which is faster and at least as fine as any packed format."""
         return self.read()
 
-    def groups(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """For a weight with a scheme: codes [..., K/2], even k low, and scales [..., K/32]."""
+    def groups(self) -> tuple[torch.Tensor, ...]:
+        """For a weight with a scheme: the tensors of its `Scheme.matrix`."""
         raise NotImplementedError
 
     def expect_shape(self, shape: tuple[int, ...]) -> None:

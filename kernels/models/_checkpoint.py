@@ -91,12 +91,22 @@ def open_checkpoint(
         gguf = None if gguf_file is None else checkpoints.open_gguf(files, os.fspath(gguf_file))
         tied = skeleton.all_tied_weights_keys
         names = (n for n in skeleton.state_dict() if not n.endswith(MATRICES) and n not in tied)
-        if gguf and (dense := gguf.dense(skeleton.config.to_dict(), names)):
+        dense = gguf.dense(skeleton.config.to_dict(), names) if gguf else None
+        if gguf and dense:
             matching = Matching(skeleton, dense, gguf.path)
         else:
             matching = Matching(skeleton, *files.read_safetensors())
         experts = (gguf or matching).experts
         layers = [checkpoints.StreamedLayer(g, matching.biases(g), experts(g)) for g in geometries]
+        if gguf and dense:
+            matching.unused += gguf.unused()
+        elif gguf and (unused := gguf.unused()):
+            warnings.warn(
+                f"{gguf.path} gives this model only its experts, and the rest comes from "
+                f"{matching.origin}: {len(unused)} of its tensors are left out, such as "
+                f"{unused[0]}",
+                stacklevel=3,
+            )
     unused = [*matching.unused, *(folder.left_out if packed else ())]
     found = matching.dense(geometries), layers, unused, matching.sources()
     _warn_of_unused(files, unused)

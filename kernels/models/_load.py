@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.utils.logging import tqdm
 
-from moekit.kernels.checkpoints import CheckpointError, read_json
+from moekit.kernels.checkpoints import CheckpointError, read_json, warn_of_growth
 from moekit.kernels.cpu_moe import CpuPool, default_pool
 from moekit.kernels.models import native
 from moekit.kernels.models._checkpoint import Checkpoint, PathLike, check_format, open_checkpoint
@@ -83,6 +83,7 @@ def load_model(
     if any(placement) and device.type == "cpu":
         raise ValueError('gpu_experts needs device="cuda"')
 
+    warn_of_growth(layers, format)
     dense_format = choose_dense_format(checkpoint, dense_format) if device.type == "cpu" else None
     unread = replaced_weights(checkpoint) if dense_format else set()
     with torch.inference_mode(False):  # A tied head must be able to see edits of its embedding.

@@ -11,6 +11,7 @@ from moekit.kernels.checkpoints import (
     CheckpointError,
     PackedDenseWriter,
     check_destination,
+    warn_of_growth,
     write_packed,
 )
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
@@ -44,6 +45,7 @@ def pack_model(
     checkpoint = open_checkpoint(name_or_dir, gguf_file, revision)
     if checkpoint.packed:
         raise CheckpointError(f"{checkpoint.files.name} is already packed")
+    warn_of_growth(checkpoint.layers, format)
     choose_dense_format(checkpoint, dense_format)
     writer = PackedDenseWriter(dense_format, calibrated=False) if dense_format else None
 

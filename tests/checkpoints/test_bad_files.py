@@ -123,7 +123,7 @@ def test_folders_that_hold_no_model(folder):
 @pytest.mark.parametrize(
     ("settings", "problem"),
     [
-        ({"quant_method": "gptq"}, "'gptq'"),
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
         ({"quant_method": "compressed-tensors", "transform_config": {"R1": {}}}, "transform"),
     ],
 )

@@ -212,9 +212,9 @@ def formats_of(model):
     return {module.cpu_layer.format for module in experts_of(model)}
 
 
-def assert_stored_unchanged(model, reference):
+def assert_stored_unchanged(model, reference, format="group4"):
     """The kernels compute with exactly the reference's values."""
-    assert formats_of(model) == {"group4"}
+    assert formats_of(model) == {format}
     for ours, theirs in zip(experts_of(model), experts_of(reference), strict=True):
         for expert in range(EXPERTS):
             gate_up, down = theirs.gate_up_proj[expert], theirs.down_proj[expert]
