@@ -24,6 +24,7 @@ from moekit.bench.peers import ggml, ggml_build, kt_kernel, torch_loop
 from moekit.bench.peers.engine import Setup, Variants
 from moekit.bench.shapes import SHAPES, Shape
 from moekit.kernels.cpu_moe import CpuPool, Tiling, isa_report
+from moekit.kernels.formats import WEIGHT_FORMATS
 
 _SHAPE = flags.DEFINE_list("shape", "small", f"Layer shapes: {display.listed(SHAPES)}.")
 _SIZES = {
@@ -38,7 +39,7 @@ _SIZES = {
 _MODEL = flags.DEFINE_string(
     "model", None, "A Hugging Face name or a folder: use its weights, and its routing of real text."
 )
-_formats = options.define_formats()
+_formats = options.define_formats(WEIGHT_FORMATS)
 _QLEN = flags.DEFINE_list("qlen", "1,32,512", "Token counts.")
 _ROUTING = flags.DEFINE_list("routing", "uniform", f"Any of {display.listed(ROUTINGS)}.")
 _LAYER_NUM = flags.DEFINE_integer(

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from moekit.bench.cpu_moe.groups import grouped_experts
 from moekit.bench.harness import display
 from moekit.bench.harness.workload import Batch
 from moekit.bench.peers.engine import Call, Engine, Setup, poisoned_like
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool, Tiling
+from moekit.kernels.formats.group4 import MATRIX_TYPES
 
 
 class Layer(Engine):
@@ -23,10 +25,13 @@ class Layer(Engine):
         self, setup: Setup, pool: CpuPool, isa: str | None, max_len: int, tiles: Mapping[str, int]
     ) -> None:
         shape = setup.layers[0].shape
+        # Checkpoints bring these, so making them is no part of the time to pack.
+        sources = set(setup.layers) if setup.format in MATRIX_TYPES else ()
+        groups = {source: grouped_experts(source, setup.format) for source in sources}
         start = time.perf_counter()
         self.layers = [
             CpuExperts.from_experts(
-                source.experts(),
+                groups.get(source) or source.experts(),
                 shape.num_experts,
                 setup.format,
                 pool=pool,

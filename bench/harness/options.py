@@ -17,10 +17,10 @@ def define_output() -> Callable[[], Path | None]:
     return lambda: Path(output.value).expanduser() if output.value else None
 
 
-def define_formats() -> Callable[[], list[str]]:
+def define_formats(known: Collection[str] = FLOAT_PACKED_FORMATS) -> Callable[[], list[str]]:
     """Defines --quant_mode, and returns the function that reads it."""
-    flag = flags.DEFINE_list("quant_mode", "int8,int4", f"Any of {listed(FLOAT_PACKED_FORMATS)}.")
-    return lambda: choices(flag, FLOAT_PACKED_FORMATS)
+    flag = flags.DEFINE_list("quant_mode", "int8,int4", f"Any of {listed(known)}.")
+    return lambda: choices(flag, known)
 
 
 def define_schedule(

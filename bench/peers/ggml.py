@@ -23,6 +23,7 @@ from moekit.bench.peers.engine import (
     poisoned_like,
     require_memory,
 )
+from moekit.kernels.formats.group4 import MATRIX_TYPES
 
 SCHEDULERS = ("openmp", "threadpool")
 _QUANTIZE_ROWS = 256
@@ -49,6 +50,11 @@ TYPES = {
         "Q4_K tiled": Type(12, 256, 144, repack=False),
         "IQ4_XS tiled": Type(23, 256, 136, repack=False),
     },
+}
+# The group formats are all held against the commonest type of GGUF files.
+TYPES |= {
+    format: {name: TYPES["int4"][name] for name in ("Q4_K", "Q4_K tiled")}
+    for format in MATRIX_TYPES
 }
 
 _POINTER, _INT, _SIZE, _BOOL = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64, ctypes.c_bool
