@@ -1,7 +1,10 @@
 """The public ops. Each is imported on first use, so one op never needs another's dependencies."""
 
 # ruff: noqa: F401
-import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -43,3 +46,18 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def _give_way() -> None:
+    """Puts the `kernels` that this folder hides in its place, if there is one."""
+    root = os.path.dirname(os.path.dirname(__file__))
+    path = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(root)]
+    spec = importlib.machinery.PathFinder.find_spec(__name__, path)
+    if spec and spec.loader:
+        sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+# Python was started in the checkout, and transformers wants Hugging Face's package of this name.
+if __name__ == "kernels":
+    _give_way()

@@ -7,6 +7,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from moekit.golden.compare import Tolerance, assert_close
 from moekit.kernels import load_model
+from tests import support
 from tests.models import tiny
 
 
@@ -28,6 +29,14 @@ def test_logits_and_gradients_match_eager(family):
         # A floor of 1: the gradient of an attention key's bias is zero but for rounding.
         if parameter.grad.abs().max() > 1e-6:
             assert_close(gradient, parameter.grad, Tolerance(1e-3, 4e-3, floor=1), name=name)
+
+
+def test_our_folder_does_not_hide_hugging_faces_kernels(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels/__init__.py").write_text("from .inner import owner")
+    (tmp_path / "kernels/inner.py").write_text("owner = 'theirs'")
+    script = "import sys; sys.path[:0] = sys.argv[1:]; from kernels import owner; print(owner)"
+    assert support.run_python("-c", script, support.ROOT, tmp_path).stdout == "theirs\n"
 
 
 def test_compiles_as_one_graph_before_any_eager_call():
