@@ -21,6 +21,9 @@ from moekit.kernels.models import pack_model
 from tests import support
 from tests.models import tiny
 
+LLAMA_CPP = llama_cpp.library_path("native")
+needs_llama_cpp = pytest.mark.skipif(not LLAMA_CPP.exists(), reason="llama.cpp is not built")
+
 
 def bench(folder, *flags, **options):
     text = folder / "text.txt"
@@ -37,6 +40,12 @@ def bench(folder, *flags, **options):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def built_llama_cpp(cache, monkeypatch):
+    """Only the library comes from the user's cache."""
+    monkeypatch.setattr(llama_cpp, "library_path", lambda _: LLAMA_CPP)
 
 
 def in_process(engine, source):
@@ -95,12 +104,9 @@ def test_the_wide_random_model_computes_the_narrow_ones_function(cache):
     assert verdict.extra["kl"] < random.dropped_kl / 1000
 
 
-@pytest.mark.skipif(not llama_cpp.library_path("native").exists(), reason="llama.cpp is not built")
+@needs_llama_cpp
 @pytest.mark.parametrize("attention", ["flash attention", "plain attention"])
-def test_llama_cpp_continues_from_the_references_cache(attention, tmp_path, monkeypatch):
-    library = llama_cpp.library_path("native")
-    monkeypatch.setattr(llama_cpp, "library_path", lambda _: library)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_llama_cpp_continues_from_the_references_cache(attention, built_llama_cpp):
     random = RandomModel("tiny", MODEL_SHAPES["tiny"])
     model = in_process(llama_cpp.LlamaCpp("native", 1, 2), random.for_llama_cpp("int8", "native"))
     case = speed.decode_case(random.text(), 40, 2, 16)
@@ -119,6 +125,20 @@ def test_a_packed_folder_is_its_own_reference(tmp_path, cache):
     assert verdict.status == "ok" and verdict.extra["kl"] > 0 and limit < 0.01
     with pytest.raises(UsageError, match="cannot read a packed folder"):
         packed.for_llama_cpp("int4", "native")
+
+
+@needs_llama_cpp
+def test_both_engines_run_a_gguf_file(built_llama_cpp, tmp_path):
+    random = RandomModel("tiny", MODEL_SHAPES["tiny"])
+    folder, file = random.for_moekit("int4")["name_or_dir"], random.for_llama_cpp("int4", "native")
+    gguf = subject.Checkpoint(str(folder), str(file.path), tmp_path / "unread.txt")
+    ours = engines.Moekit("int4", "exact", "float32", torch.get_num_threads())
+    case = speed.decode_case(random.text(), 40, 2, 16)
+    for model in (
+        in_process(ours, gguf.for_moekit("int4")),
+        in_process(llama_cpp.LlamaCpp("native", 1, 2), gguf.for_llama_cpp(None, "native")),
+    ):
+        assert 0 < judge(model, gguf, case, 1).extra["kl"] < random.dropped_kl / 50
 
 
 def test_a_gguf_without_a_configuration_is_refused_by_name(tmp_path):
