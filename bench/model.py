@@ -75,7 +75,7 @@ def _format_pairs() -> list[tuple[str, str]]:
     """The experts' and the dense layers' formats. A list of one goes with all of the other."""
     _formats()
     options.choices(_DENSE, ("exact", "int8", "int4"))
-    experts, dense = flags.FLAGS["quant_mode"].value, _DENSE.value
+    experts, dense = flags.FLAGS.quant_mode, _DENSE.value
     if 1 in (len(experts), len(dense)):
         return list(dict.fromkeys(itertools.product(experts, dense)))
     if len(experts) != len(dense):

@@ -118,7 +118,7 @@ class RandomModel(Subject):
                     }
                     for index in range(self._shape.layers)
                 ]
-                files = {}
+                files: dict[str, str] = {}
                 for index, shard in enumerate(shards):
                     safetensors.torch.save_file(shard, new / f"model-{index}.safetensors")
                     files |= dict.fromkeys(shard, f"model-{index}.safetensors")

@@ -40,7 +40,8 @@ int shim_quantize(const char* source, const char* target, int bits, int threads)
 
 // Returns the bytes written, which are fewer than those read.
 size_t shim_quantize_rows(int type, const float* values, void* blocks, int rows, int columns) {
-  return ggml_quantize_chunk(static_cast<ggml_type>(type), values, blocks, 0, rows, columns, nullptr);
+  return ggml_quantize_chunk(static_cast<ggml_type>(type), values, blocks, 0, rows, columns,
+                             nullptr);
 }
 
 // Calls `visit` with the name, the bytes and the number of stacked matrices of each tensor.
