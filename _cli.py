@@ -10,6 +10,8 @@ from typing import NoReturn
 
 from absl import flags
 
+from moekit._machine import is_out_of_memory
+
 Main = Callable[[list[str]], int | None]
 
 _HELP_FLAGS = frozenset({"-h", "-help", "--help", "--helpshort", "--helpfull"})
@@ -46,9 +48,13 @@ def run(main: Main, argv: Sequence[str] | None = None) -> NoReturn:
     except (UsageError, flags.Error, OSError) as error:
         _complain(program, "error", error)
         status = 2
-    except Exception:
-        traceback.print_exc()
-        status = os.EX_SOFTWARE  # Python's own status, 1, would read as a wrong result.
+    except Exception as error:
+        if is_out_of_memory(error):
+            _complain(program, "error", error if str(error) else MemoryError("out of memory"))
+            status = 2
+        else:
+            traceback.print_exc()
+            status = os.EX_SOFTWARE  # Python's own status, 1, would read as a wrong result.
     sys.exit(status)
 
 

@@ -9,6 +9,7 @@ import torch
 
 import moekit
 from moekit import _cli
+from moekit._machine import usable_cpus
 from moekit.kernels import cpu_moe
 from moekit.kernels.cpu_moe import tuning
 
@@ -45,7 +46,7 @@ def main(argv: list[str]) -> None:
     nodes = ", ".join(f"{count} on node {node}" for node, count in pool.threads_per_node.items())
     print(f"moekit {moekit.__version__}; {', '.join(map(_version, ['torch', 'triton']))}")
     print("CPU paths, best first:", *_paths(forced), sep="\n")
-    print(f"Threads: {nodes}, of {len(os.sched_getaffinity(0))} CPUs allowed")
+    print(f"Threads: {nodes}, of {len(usable_cpus())} CPUs allowed")
     print(f"Tuning: {table if table.exists() else 'none saved; see bench cpu_moe --autotune'}")
     print(f"GPUs: {_gpus()}")
     if forced and forced not in cpu_moe.available_isas():

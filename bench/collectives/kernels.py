@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from moekit._cli import UsageError
+from moekit._machine import require_memory
 from moekit.bench.collectives.cost_model import SIZE, kib_or_mib
-from moekit.bench.harness import ceilings, machine, tables
+from moekit.bench.harness import ceilings, tables
 from moekit.bench.harness.runner import Implementation, Runner, Verdict
 from moekit.bench.harness.schema import COPY, OURS
 from moekit.bench.harness.tables import column
@@ -100,8 +101,8 @@ def _use_device_time(passes: list[Implementation]) -> None:
 
 def run(runner: Runner, counts: list[int], formats: list[str]) -> None:
     device = runner.device
-    if device.is_cpu and max(counts) * 8 > machine.available_memory_bytes():
-        raise UsageError(f"{kib_or_mib(max(counts))} does not fit in memory; lower --sizes_kib")
+    purpose = f"a size of {kib_or_mib(max(counts))}"
+    require_memory(8 * max(counts), purpose, device.device, advice="lower --sizes_kib")
     try:
         kernel = codec.cpu_kernel() if device.is_cpu else "triton"
     except ValueError as error:

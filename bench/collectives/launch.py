@@ -16,9 +16,12 @@ from torch.multiprocessing.spawn import (
     start_processes,
 )
 
+from moekit import _machine
 from moekit._cli import UsageError, WrongResult
-from moekit.bench.harness import machine
 from moekit.bench.harness.devices import Device
+
+# The least that a forked rank does not share with its parent.
+_RANK_BYTES = 64 * 2**20
 
 
 def run(
@@ -39,18 +42,26 @@ def run(
         join(int(os.getenv("LOCAL_RANK", "0")), int(os.getenv("LOCAL_WORLD_SIZE", "1")))
         return
 
+    _machine.require_memory(ranks * _RANK_BYTES, f"--ranks={ranks}")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     refusals = multiprocessing.get_context("fork").SimpleQueue()
     # It warns of each rank that it stops after another has failed.
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
 
     def local_rank(rank: int, store: str) -> None:
-        torch.set_num_threads(max(machine.usable_cpus() // ranks, 1))
+        cpus = _machine.usable_cpus()
+        if cpus != os.sched_getaffinity(0):  # OpenMP would keep every rank on its parent's core.
+            os.sched_setaffinity(0, cpus)
+        torch.set_num_threads(max(len(cpus) // ranks, 1))
         try:
             join(rank, ranks, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
-        except (UsageError, WrongResult, OSError) as error:
+        except (UsageError, WrongResult, OSError, MemoryError) as error:
             refusals.put(error)
             raise SystemExit(1) from None
+        except RuntimeError as error:
+            if _machine.is_out_of_memory(error):
+                refusals.put(MemoryError(str(error)))
+            raise
 
     with tempfile.TemporaryDirectory(prefix="moekit-ranks-") as folder:
         try:

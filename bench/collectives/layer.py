@@ -92,8 +92,13 @@ def run(ranks: Ranks, shape_name: str, token_counts: list[int], formats: list[st
     if ranks.size > shape.num_experts:
         raise UsageError(f"{shape_name} has {shape.num_experts} experts for {ranks.size} ranks")
     held = range(*(rank * shape.num_experts // ranks.size for rank in (ranks.rank, ranks.rank + 1)))
-    needed = len(held) * shape.weights_per_expert * (1 if ranks.device.is_cpu else 4)
-    ranks.require_memory(needed, shape_name)
+    weights = len(held) * shape.weights_per_expert * (1 if ranks.device.is_cpu else 4)
+    tokens, hidden = max(token_counts), shape.hidden_size
+    drawn = tokens * (6 * hidden + 4 * shape.num_experts)
+    # Each rank gets every rank's tokens, and answers them. A GPU also holds a row for each slot.
+    rows = 0 if ranks.device.is_cpu else 2 * shape.top_k * (hidden + shape.intermediate_size)
+    exchanged = tokens * ranks.size * (10 * hidden + 32 * shape.top_k + rows)
+    ranks.require_memory(f"{shape_name} at {tokens} tokens a rank", drawn, weights + exchanged)
     source = LayerWeights.synthetic(shape)
     experts = _local_experts(ranks, source, held)
     layers: dict[str, tuple[Layer, str | None]] = {}

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moekit._cli import UsageError
-from moekit.bench.harness import display, machine, tables
+from moekit._machine import require_memory
+from moekit.bench.harness import tables
 from moekit.bench.harness.devices import Device
 from moekit.bench.harness.runner import Implementation, Runner, Verdict
 from moekit.bench.harness.stats import Timing
@@ -40,11 +40,19 @@ class Ranks(Runner):
         dist.all_gather_object(values, value)
         return values
 
-    def require_memory(self, nbytes: int, purpose: str) -> None:
-        """Refuses on all ranks if those of one machine cannot have `nbytes` each."""
-        needed = nbytes * self.gather(platform.node()).count(platform.node())
-        if any(self.gather(needed > machine.available_memory_bytes())):
-            raise UsageError(f"{purpose} needs {display.size(needed)}, more memory than is free")
+    def require_memory(self, purpose: str, on_host: int, on_device: int) -> None:
+        """Refuses on all ranks if those of one machine or GPU cannot have these bytes each."""
+        node, device, refusal = platform.node(), self.device.device, None
+        needs = {torch.device("cpu"): on_host}
+        needs[device] = needs.get(device, 0) + on_device
+        for place, nbytes in needs.items():
+            sharers = self.gather((node, place)).count((node, place))
+            try:
+                require_memory(nbytes * sharers, purpose, place)
+            except MemoryError as error:
+                refusal = refusal or error
+        if refusal := next(filter(None, self.gather(refusal)), None):
+            raise refusal
 
     def implementation(
         self,

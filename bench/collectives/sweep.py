@@ -17,7 +17,8 @@ from moekit.kernels import compressed_all_reduce, quant_all_reduce
 
 # Results are judged in rows of this many values. Any whole number of KiB holds whole rows.
 _ROW = 512
-_BYTES_PER_VALUE = 32  # All that a rank holds at once, references included.
+# What a rank holds at once: the references on the host, and the tensors on the device.
+_HOST_BYTES_PER_VALUE = _DEVICE_BYTES_PER_VALUE = 16
 
 
 class _Data:
@@ -101,7 +102,12 @@ def _implementations(
 def run(
     ranks: Ranks, counts: list[int], formats: list[str], algorithm: str, model: Model | None
 ) -> None:
-    ranks.require_memory(max(counts) * _BYTES_PER_VALUE, f"a size of {kib_or_mib(max(counts))}")
+    most = max(counts)
+    ranks.require_memory(
+        f"a size of {kib_or_mib(most)}",
+        most * _HOST_BYTES_PER_VALUE,
+        most * _DEVICE_BYTES_PER_VALUE,
+    )
     for count in counts:
         case, label = {"mode": "sweep", "size_kib": count // 512}, kib_or_mib(count)
         ranks.run(case, _implementations(ranks, count, formats, algorithm, model), label=label)

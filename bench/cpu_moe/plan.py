@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from moekit._cli import UsageError
+from moekit._machine import require_memory
 from moekit.bench.harness import ceilings, display, machine
 from moekit.bench.peers.engine import Setup, Variants
 from moekit.bench.shapes import Shape
@@ -54,13 +55,8 @@ class Plan:
         scratch = 4 * chunk * (shape.hidden_size + shape.intermediate_size)
         reference = 8 * shape.weights_per_expert * min(machine.usable_cpus(), shape.top_k)
         needed = weights + batches + scratch + reference + ceilings.uncached_bytes()
-        available = machine.available_memory_bytes()
-        if needed > available:
-            raise UsageError(
-                f"{name} ({shape}) in {format} at {tokens} tokens needs {display.size(needed)} of "
-                f"memory, {display.size(weights)} of it for weights, and {display.size(available)} "
-                "is free; lower --expert_num, --layer_num or --qlen"
-            )
+        advice = f"{display.size(weights)} is weights; lower --expert_num, --layer_num or --qlen"
+        require_memory(needed, f"{name} ({shape}) in {format} at {tokens} tokens", advice=advice)
 
 
 def layer_nbytes(shape: Shape, format: str) -> int:

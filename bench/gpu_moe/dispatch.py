@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from moekit._machine import require_memory
 from moekit.bench.gpu_moe.problem import Case, Inputs, judge
 from moekit.bench.harness import ceilings, tables
 from moekit.bench.harness.devices import Device
@@ -22,6 +23,12 @@ _TIMES = {"median": tables.duration("median_us"), "on device": tables.duration(t
 
 
 def sweep(runner: Runner, cases: Sequence[Case]) -> None:
+    for case in cases:
+        shape, slots = case.shape, case.tokens * case.shape.top_k
+        # The rows, and the check's float32 copies of them and of the result.
+        needed = case.input_bytes + (6 * slots + 12 * case.tokens) * shape.hidden_size + 48 * slots
+        require_memory(needed, str(case), runner.device.device)
+        require_memory(32 * slots + 150 * shape.num_experts, f"the reference's sort of {case}")
     for case in cases:
         try:
             implementations = _implementations(case, runner.device)

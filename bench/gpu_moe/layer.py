@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from moekit._machine import require_memory
 from moekit.bench.gpu_moe.problem import Case, Inputs, Layer, Step, judge
 from moekit.bench.harness import ceilings, display, tables
 from moekit.bench.harness.runner import OUT_OF_MEMORY, Implementation, Runner, Verdict
@@ -44,7 +45,22 @@ class Options:
     liger_search: bool
 
 
+def _needed_bytes(case: Case, train: bool, on_cpu: bool) -> int:
+    """The inputs and the float32 reference. On a GPU, an implementation may run out by itself."""
+    shape, slots = case.shape, case.tokens * case.shape.top_k
+    weights, x = shape.num_experts * shape.weights_per_expert, case.tokens * shape.hidden_size
+    slot = 2 * shape.hidden_size + 4 * shape.intermediate_size
+    if train:
+        reference = 10 * weights + 16 * x + 4 * slots * slot
+    else:  # It holds one expert's rows at a time.
+        reference = 4 * weights + 8 * x + 4 * slots * slot // shape.num_experts
+    return case.input_bytes + 2 * weights + reference + (2 * slots * slot if on_cpu else 0)
+
+
 def sweep(runner: Runner, cases: Sequence[Case], options: Options) -> None:
+    for case, name in itertools.product(cases, options.passes):
+        needed = _needed_bytes(case, name == "train", runner.device.is_cpu)
+        require_memory(needed, f"--passes={name} at {case}", runner.device.device)
     limits = {}
     if not runner.device.is_cpu:
         probes = [*ceilings.copy(runner.device), ceilings.matmul(runner.device, cases[0].dtype)]

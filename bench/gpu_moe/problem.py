@@ -27,6 +27,12 @@ class Case:
     tokens: int
     dtype: torch.dtype
 
+    @property
+    def input_bytes(self) -> int:
+        """Of `Inputs` without the experts."""
+        shape = self.shape
+        return self.tokens * (4 * shape.hidden_size + 4 * shape.num_experts + 14 * shape.top_k)
+
     def keys(self, mode: str) -> dict[str, Any]:
         quant_mode = {torch.bfloat16: "bf16", torch.float16: "fp16"}[self.dtype]
         sizes = {**dataclasses.asdict(self.shape), "tokens": self.tokens}

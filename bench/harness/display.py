@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import tqdm
 
+from moekit._machine import size as size
+
 Item = TypeVar("Item")
 
 
@@ -47,10 +49,6 @@ def duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.1f} us"
     return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.3f} s"
-
-
-def size(nbytes: float) -> str:
-    return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
 
 
 def percent(share: float | None) -> str:

@@ -9,26 +9,17 @@ from typing import Any
 
 import psutil
 
+from moekit import _machine
+from moekit._machine import read_text
+
 _CPUS = Path("/sys/devices/system/cpu")
-_CGROUP = Path("/sys/fs/cgroup")
 _SIZE_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30}
 _ASSUMED_CACHE_BYTES = 64 * 2**20
 
 
-def _read(path: Path | str) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""
-
-
-def _values(path: Path | str, key: str, separator: str = ":") -> list[str]:
-    lines = (line.partition(separator) for line in _read(path).splitlines())
-    return [value.strip() for name, _, value in lines if name.strip() == key]
-
-
 def _cpuinfo(key: str) -> list[str]:
-    return _values("/proc/cpuinfo", key)
+    lines = (line.partition(":") for line in read_text(Path("/proc/cpuinfo")).splitlines())
+    return [value.strip() for name, _, value in lines if name.strip() == key]
 
 
 def cache_dir() -> Path:
@@ -41,38 +32,24 @@ def cpu_flags() -> frozenset[str]:
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0))
+    return len(_machine.usable_cpus())
 
 
 @functools.cache
 def cpu_cache_bytes() -> int:
     """The sum of the last-level caches of the CPUs that this process may run on."""
     caches: dict[int, dict[str, int]] = {}
-    for cpu in os.sched_getaffinity(0):
+    for cpu in _machine.usable_cpus():
         for cache in _CPUS.glob(f"cpu{cpu}/cache/index*"):
-            size, level = _read(cache / "size"), _read(cache / "level")
+            size, level = read_text(cache / "size"), read_text(cache / "level")
             if level and size[-1:] in _SIZE_UNITS:
-                sharers = _read(cache / "shared_cpu_list")
+                sharers = read_text(cache / "shared_cpu_list")
                 caches.setdefault(int(level), {})[sharers] = int(size[:-1]) * _SIZE_UNITS[size[-1]]
     if caches:
         return sum(caches[max(caches)].values())
     # Sandboxes hide sysfs. Intel CPUs report their last level here.
     reported = [int(size.split()[0]) * 1024 for size in _cpuinfo("cache size")]
     return max([_ASSUMED_CACHE_BYTES, *reported])
-
-
-def available_memory_bytes() -> int:
-    """What can still be allocated, within the container's limit if there is one."""
-    available = int(psutil.virtual_memory().available)
-    for limit_file, stat_file, used_key in (
-        ("memory.max", "memory.stat", "anon"),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-    ):
-        limit = _read(_CGROUP / limit_file)
-        if limit.isdigit():
-            used = _values(_CGROUP / stat_file, used_key, " ") or ["0"]
-            available = min(available, int(limit) - int(used[0]))
-    return available
 
 
 def describe_machine() -> dict[str, Any]:

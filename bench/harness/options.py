@@ -6,9 +6,13 @@ from pathlib import Path
 from absl import flags
 
 from moekit._cli import UsageError
+from moekit._machine import require_memory
 from moekit.bench.harness.display import listed
 from moekit.bench.harness.timing import Schedule
 from moekit.kernels.formats import FLOAT_PACKED_FORMATS
+
+# What the timer keeps for each round, and for each call.
+_ROUND_BYTES, _CALL_BYTES = 500, 40
 
 
 def define_output() -> Callable[[], Path | None]:
@@ -43,9 +47,17 @@ def define_schedule(
     rounds = flags.DEFINE_integer(
         "rounds", defaults.rounds, "Turns that each implementation takes.", lower_bound=1
     )
-    return lambda: Schedule(
-        warm_up.value, iterations.value, seconds.value, rounds.value, defaults.cold_cache
-    )
+
+    def read() -> Schedule:
+        nbytes = _ROUND_BYTES * rounds.value + _CALL_BYTES * (iterations.value or 0)
+        require_memory(
+            nbytes, "keeping every time", advice=f"lower --rounds or --{iterations_name}"
+        )
+        return Schedule(
+            warm_up.value, iterations.value, seconds.value, rounds.value, defaults.cold_cache
+        )
+
+    return read
 
 
 def integers(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from moekit.bench.harness import display, machine
+from moekit import _machine
 from moekit.bench.harness.workload import Batch, LayerWeights
 from moekit.golden.compare import Tolerance
 from moekit.golden.cpu_moe import layer_tolerance
@@ -72,6 +72,8 @@ def poisoned_like(x: torch.Tensor) -> torch.Tensor:
 
 
 def require_memory(nbytes: float) -> None:
-    available = machine.available_memory_bytes()
-    if nbytes > 0.9 * available:
-        raise Unavailable(f"needs {display.size(nbytes)} of memory, has {display.size(available)}")
+    """A peer that does not fit is left out. Its own overheads are unknown, so a tenth is added."""
+    try:
+        _machine.require_memory(1.1 * nbytes, "it")
+    except MemoryError as error:
+        raise Unavailable(str(error).removeprefix("it ")) from None

@@ -45,7 +45,7 @@ _schedule = options.define_schedule(
 _output = options.define_output()
 
 
-def _sizes(device: torch.device) -> list[Size]:
+def _sizes(device: torch.device, heads: int) -> list[Size]:
     sizes = [Size.named(name) for name in options.any_of(_CASES, NAMED)]
     if _SWEEP.value:
         batches = options.integers(_BATCH) or _BATCHES[device.type]
@@ -58,7 +58,7 @@ def _sizes(device: torch.device) -> list[Size]:
     if not sizes:
         raise _cli.UsageError("--cases=none with --nosweep leaves nothing to time")
     for size in sizes:
-        size.check(device)
+        size.check(device, heads)
     return sizes
 
 
@@ -76,8 +76,8 @@ def _pool() -> "CpuPool":
 def main(argv: list[str]) -> None:
     options.refuse_arguments(argv)
     device = Device(_DEVICE.value or ("cuda" if torch.cuda.is_available() else "cpu"))
-    sizes = _sizes(device.device)
     ops, heads = options.choices(_OP, _OPS), options.integers(_HEADS)
+    sizes = _sizes(device.device, max(heads) if "attention" in ops else 0)
     pool = _pool() if device.is_cpu else None
     runner = Runner("sparse_kv", _output(), _schedule(), device)
     cases = Cases(runner, options.any_of(_PEERS, PEERS), pool, _CUDA_GRAPH.value)

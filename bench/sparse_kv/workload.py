@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moekit._cli import UsageError
-from moekit.bench.harness import display, machine
+from moekit._machine import require_memory
 from moekit.golden import sparse_kv as golden
 from moekit.golden.loader import to_torch
 from moekit.kernels import choose_blocks
@@ -52,20 +52,22 @@ class Size:
         sizes = {"tokens": self.batch, "length": self.length, "slots": self.slots}
         return {"op": op, "inputs": self.name, "quant_mode": self.dtype, **sizes, **more}
 
-    def check(self, device: torch.device) -> None:
+    def check(self, device: torch.device, heads: int) -> None:
+        """`heads` is the most that an attention will have, or 0 without one."""
         if self.length % PAGE_SIZE or self.length < self.slots * BLOCK_LEN:
             raise UsageError(
                 f"--length must be a multiple of {PAGE_SIZE} that holds {self.slots} blocks of "
                 f"{BLOCK_LEN}, got {self.length}"
             )
-        needed = (self.batch * self.length + 6 * self.rows) * _KEY_BYTES
-        on_gpu = device.type == "cuda"
-        free = torch.cuda.mem_get_info(device)[0] if on_gpu else machine.available_memory_bytes()
-        if needed > free:
-            raise UsageError(
-                f"batch {self.batch} at length {self.length} needs {display.size(needed)}, "
-                f"but {device.type} has {display.size(free)} free"
-            )
+        # The queries, the results and torch's scores; then the reference's rows and float64 copies.
+        attention = heads * (6 * self.batch * _KEY_BYTES + 8 * self.rows)
+        needed = (self.batch * self.length + 3 * self.rows) * _KEY_BYTES + attention
+        reference = (3 * self.rows + 16 * self.batch * heads) * _KEY_BYTES
+        purpose = f"batch {self.batch} at length {self.length}" + f" with {heads} heads" * (
+            heads > 0
+        )
+        require_memory(needed + reference * (device.type == "cpu"), purpose, device)
+        require_memory(reference, f"the reference of {purpose}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from moekit._machine import require_memory
 from moekit.golden.arrays import Array, is_integer, to_dtype
 from moekit.golden.case import Case
 from moekit.golden.collectives import reference
@@ -81,6 +82,8 @@ def build(
     scale_bounds = _clipped("the range of the scales", scale_range, scale_dtype)
     paired = mxfp and hidden_size % 64 == 0
     scale_shape = [bs, hidden_size // 64, 2] if paired else [bs, hidden_size // group]
+    inputs = ranksize * bs * (hidden_size * x_dtype.itemsize + hidden_size // group * 4)
+    require_memory(inputs + 40 * bs * hidden_size, "the case")
 
     xs, scales = [], []
     for _ in range(ranksize):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from moekit._machine import require_memory
 from moekit.golden.arrays import Array, to_dtype
 from moekit.golden.case import Case, reproducible
 from moekit.golden.cpu_attention.reference import attend
@@ -35,6 +36,9 @@ def build(
         raise ValueError("tokens must be from 0 to length, and window at least 0")
     if is_latent and value_dim > key_dim:
         raise ValueError("a latent value is part of its key, so value_dim cannot exceed key_dim")
+    cache = len(padding) * length * (20 * kv_heads * (key_dim + value_dim) + 16)
+    queries = (len(padding) * tokens + 1) * heads * 12 * (key_dim + value_dim)
+    require_memory(cache + queries + 40 * heads * length + 16 * length, "the case")
     rows = (len(padding), kv_heads, length)
     mask = np.arange(length) >= np.array(padding)[:, None]
 

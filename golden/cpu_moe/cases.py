@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from moekit._machine import require_memory
 from moekit.golden.arrays import Array, to_dtype
 from moekit.golden.case import Case, reproducible
 from moekit.golden.cpu_moe.reference import expert_layer, stacked
@@ -23,6 +24,11 @@ def _route(
         popularity = {"uniform": np.ones(slots), "skewed": np.arange(1.0, slots + 1) ** 2}[routing]
         ids = np.argsort(rng.uniform(size=(tokens, slots)) * popularity, kind="stable")[:, :top_k]
     return ids.astype(np.int64), weights.astype(np.float32)
+
+
+def busiest_rows(routing: str, tokens: int, top_k: int, experts: int) -> int:
+    """About the most rows that one expert gets, which the reference multiplies together."""
+    return tokens if routing == "skewed" else -(-tokens * top_k // experts)
 
 
 def build(
@@ -55,6 +61,11 @@ def build(
         raise ValueError(f"dtype must be float32, float16 or bfloat16, got {dtype!r}")
     if routing not in ("uniform", "skewed", "holes"):
         raise ValueError(f"routing must be uniform, skewed or holes, got {routing!r}")
+    matrix, busiest = intermediate * hidden, busiest_rows(routing, tokens, top_k, experts)
+    by_token = tokens * (32 * hidden + 24 * slots + 40 * top_k)
+    by_row = busiest * (24 * hidden + 64 * intermediate)
+    biases_bytes = 16 * experts * (hidden + intermediate)
+    require_memory(matrix * (16 * experts + 8) + biases_bytes + by_token + by_row, "the case")
 
     def normal(shape: tuple[int, ...], scale: float, dtype: str) -> Array:
         return (rng.standard_normal(shape) * scale).astype(np.float32).astype(to_dtype(dtype))

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from moekit._machine import require_memory
 from moekit.golden.arrays import Array, to_dtype
 from moekit.golden.case import Case, reproducible
+from moekit.golden.cpu_moe.cases import busiest_rows
 from moekit.golden.gpu_moe.reference import with_gradients
 
 
@@ -32,6 +34,12 @@ def draw(
         raise ValueError("sizes must be positive, tokens at least 0 and top_k at most experts")
     if routing not in ("uniform", "skewed", "holes"):
         raise ValueError(f"routing must be uniform, skewed or holes, got {routing!r}")
+    # Weights, tokens and their gradients, all in float64, as `with_gradients` holds them.
+    weights_bytes = hidden * intermediate * (72 * experts + 16)
+    by_token = tokens * (56 * hidden + 24 * experts + 56 * top_k)
+    by_row = busiest_rows(routing, tokens, top_k, experts) * (40 * hidden + 112 * intermediate)
+    biases_bytes = 48 * experts * (hidden + intermediate)
+    require_memory(weights_bytes + biases_bytes + by_token + by_row, "the case")
     floats = {
         "x": rng.standard_normal((tokens, hidden)),
         "gate_up": rng.standard_normal((experts, 2 * intermediate, hidden)) / np.sqrt(hidden),

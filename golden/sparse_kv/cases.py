@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from moekit._machine import require_memory
 from moekit.golden.arrays import Array, to_dtype
 from moekit.golden.case import Case
 from moekit.golden.sparse_kv.reference import locate, select_kv, slot_blocks
@@ -60,11 +61,23 @@ def _check(sizes: Mapping[str, int], lengths: list[int], dtype: str) -> None:
         raise ValueError(f"dtype must be float16 or bfloat16, got {dtype!r}")
 
 
+def _needed_bytes(sizes: Mapping[str, int], lengths: list[int]) -> int:
+    """The cache, its table, and the gathered rows with their copies and indices."""
+    batch, page_size, heads = sizes["batch"], sizes["page_size"], sizes["kv_heads"]
+    owned = [-(-length // page_size) for length in lengths[:batch]]
+    pages = sum(owned) * -(-batch // len(owned)) + 1
+    row = 2 * (sizes["rank"] + sizes["rope"])
+    selected = batch * sizes["queries"] * sizes["slots"] * sizes["block_len"]
+    cache = pages * page_size * (heads * row + 16) + 16 * batch * (max(owned) + 1)
+    return cache + selected * (heads * (2 * row + 48) + 56)
+
+
 def draw_inputs(
     rng: np.random.RandomState, *, lengths: list[int], dtype: str, holes: bool, **sizes: int
 ) -> dict[str, Array]:
     """Draws a case's input files. The parameters are those of `build`."""
     _check(sizes, lengths, dtype)
+    require_memory(_needed_bytes(sizes, lengths), "the case")
     batch, queries, page_size = sizes["batch"], sizes["queries"], sizes["page_size"]
     seq_lens = np.resize(lengths, batch)
     tokens_seen = np.maximum(seq_lens[:, None] + np.arange(1 - queries, 1), 0)

@@ -16,11 +16,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import safetensors.torch
 import torch
 
 from moekit import _files
+from moekit._machine import available_memory
 from moekit.kernels.base import checksums
 from moekit.kernels.checkpoints._files import MANIFEST, SMALL_FILES, Files
 from moekit.kernels.checkpoints._layers import Geometry, Layer, Triple
@@ -115,7 +115,7 @@ class PackedFolder:
         self.packed_dense = PackedDense.read(path, manifest, self.dense)
         # Each layer alone might fit as a copy, and leave no memory for paging in the last ones.
         size = sum(file.stat().st_size for file in self._experts)
-        self._mmap = size > _COPIED_SHARE * psutil.virtual_memory().available or None
+        self._mmap = size > _COPIED_SHARE * available_memory() or None
 
     def layer(self, index: int, geometry: Geometry, biases: Sequence[Weight]) -> Layer:
         return _PackedLayer(geometry, biases, self._experts[index], self._mmap, self._verify)

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 
+from moekit._machine import require_memory
 from moekit.kernels._native import cpu_moe as _native
 from moekit.kernels.base.cpu import CpuPool, find_isa
 from moekit.kernels.base.torch.checks import check_choice, check_integer
@@ -94,10 +94,8 @@ class Spec:
     def allocate(self, pool: CpuPool, isa: str | None, borrowed: tuple[int, int] = (0, 0)) -> Any:
         """Makes the native layer, on its own memory unless addresses are `borrowed`."""
         needed = 0 if any(borrowed) else self.num_experts * sum(self.expert_bytes)
+        require_memory(needed, "a layer of packed experts")
         try:
-            # The kernel would grant it, and kill the process once it was used.
-            if needed > psutil.virtual_memory().available:
-                raise MemoryError
             return _native.make_layer(
                 [
                     (WEIGHT_FORMATS[format].code, table, DTYPE_CODES[SCALE_TYPES[scale_type]])

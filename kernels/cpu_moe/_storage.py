@@ -5,11 +5,11 @@ import json
 import struct
 from pathlib import Path
 
-import psutil
 import safetensors
 import torch
 
 from moekit._files import replacing
+from moekit._machine import available_memory
 from moekit.kernels.base import checksums
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.base.torch.checks import (
@@ -121,7 +121,7 @@ def load(path: Path, pool: CpuPool, isa: str | None, mmap: bool | None, verify: 
     gate_up, down = (tensors.pop(name) for name in _MATRICES)
     biases = {name: tensors[name].clone() for name in spec.bias_sizes if name in tensors}
     if mmap is None:
-        fits = 2 * (gate_up.nbytes + down.nbytes) < psutil.virtual_memory().available
+        fits = 2 * (gate_up.nbytes + down.nbytes) < available_memory()
         mmap = not (fits and _copy_is_faster(pool))
     if mmap:
         native = spec.allocate(pool, isa, (gate_up.data_ptr(), down.data_ptr()))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moekit._files import replacing
-from moekit.kernels.base.files import read_text
+from moekit._machine import read_text
 from moekit.kernels.cpu_moe._spec import Tiling
 
 if TYPE_CHECKING:

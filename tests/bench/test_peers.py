@@ -2,8 +2,8 @@
 
 import pytest
 
+from moekit import _machine
 from moekit.bench.cpu_moe.check import Checker
-from moekit.bench.harness import machine
 from moekit.bench.harness.workload import LayerWeights, Workload
 from moekit.bench.peers import ggml, kt_kernel, torch_loop
 from moekit.bench.peers.engine import Setup, Unavailable
@@ -36,7 +36,7 @@ def test_a_missing_build_names_its_command(tmp_path, monkeypatch):
 
 
 def test_a_peer_that_does_not_fit_says_what_it_needs(monkeypatch):
-    monkeypatch.setattr(machine, "available_memory_bytes", lambda: 10**6)
+    monkeypatch.setattr(_machine, "available_memory", lambda: 10**6)
     build = torch_loop.variants(Setup(WORKLOAD.layers, "int8", [1], 1))["bfloat16"]
-    with pytest.raises(Unavailable, match=r"needs 6\.3 MB of memory, has 1\.0 MB"):
+    with pytest.raises(Unavailable, match=r"^needs 6\.9 MB of memory, and 1\.0 MB is"):
         build()

@@ -90,10 +90,3 @@ def test_only_the_checkouts_own_commit_is_described(tmp_path):
     described = machine.describe_commit(tmp_path)
     assert (described["commit_message"], described["dirty_files"]) == ("Subject", ["?? new"])
     assert machine.describe_commit(tmp_path / "venv")["commit"] is None
-
-
-def test_a_container_limit_bounds_the_available_memory(tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text("5000\n")
-    (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\n")
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
-    assert machine.available_memory_bytes() == 4000

@@ -58,11 +58,14 @@ def test_kernels(tmp_path):
     assert found["moekit"]["ceilings"]["copy_GBs"] > 0 and "reduce and quantise" in done.stdout
 
 
-def test_a_refusal_on_the_ranks_is_one_line(tmp_path):
-    done, _ = records(tmp_path, "--sizes_kib=99999999999")
+@pytest.mark.parametrize(
+    "arguments", ["--sizes_kib=99999999999", "--mode=layer --tokens=1000000000000"]
+)
+def test_a_refusal_on_the_ranks_is_one_line(tmp_path, arguments):
+    done, _ = records(tmp_path, *arguments.split())
     assert done.returncode == 2
     (line,) = done.stderr.splitlines()
-    assert "more memory than is free" in line
+    assert " GB of memory, and " in line
 
 
 def test_the_model_favours_compression_only_on_slow_links_and_large_tensors():

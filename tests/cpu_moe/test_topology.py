@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from moekit.kernels import CpuExperts, CpuPool
-from moekit.kernels.base.cpu import _topology
+from moekit.kernels.base.cpu import _pool, _topology
 from moekit.kernels.cpu_moe import ceilings
+from tests import support
 from tests.cpu_moe.child import run_in_child
 from tests.cpu_moe.layers import assert_same_bits, random_inputs, random_layer
 
@@ -121,6 +122,52 @@ def test_pinned_workers_keep_to_one_cpu():
         assert pool.threads == 2
 
     run_in_child(check)
+
+
+BOUND = """
+import os, time, torch
+from moekit.kernels import CpuPool
+own, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+pool = CpuPool()
+masks = []
+for worker in set(os.listdir("/proc/self/task")) - before:
+    deadline = time.monotonic() + 20
+    while os.sched_getaffinity(int(worker)) == own and time.monotonic() < deadline:
+        time.sleep(0.01)
+    masks.append(sorted(os.sched_getaffinity(int(worker))))
+submitted = sorted(pool.submit(lambda: os.sched_getaffinity(0)).result())
+print([len(own), own == os.sched_getaffinity(0), masks, submitted])
+"""
+
+
+@pytest.mark.parametrize("variable", ["OMP_PROC_BIND", "GOMP_CPU_AFFINITY"])
+def test_the_pool_has_every_core_when_openmp_has_bound_the_caller(variable):
+    topology = discover()
+    cpus = [core[0] for core in next(iter(topology.nodes.values()))][:2]
+    if len(cpus) < 2 or topology.quota == 1:
+        pytest.skip("needs two cores")
+    value = "CLOSE" if variable == "OMP_PROC_BIND" else f"{cpus[0]} {cpus[1]}"
+    program = f"import os; os.sched_setaffinity(0, {cpus}){BOUND}"
+    done = support.run_python("-c", program, env={variable: value, "OMP_NUM_THREADS": "2"})
+    assert done.stdout.strip() == str([1, True, [cpus], cpus]), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("places", "policy", "borrows"),
+    [
+        ([0, 1, 2], "close", True),
+        ([0, 1, 2], "primary", False),
+        ([0, 6, 1], "close", False),
+        ([0, 1], "close", False),
+    ],
+)
+def test_bound_torch_threads_are_borrowed_only_if_each_has_a_core(
+    machine, monkeypatch, places, policy, borrows
+):
+    monkeypatch.setattr(_pool, "openmp_places", lambda: [{cpu} for cpu in places])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setenv("OMP_PROC_BIND", policy)
+    assert _pool._can_borrow(_topology.discover(), 2) == borrows
 
 
 def test_the_read_probe_reads_every_byte_on_every_node(machine):

@@ -73,6 +73,14 @@ def test_running_out_of_memory_gets_a_row_and_the_sweep_goes_on(bench, capsys, m
     assert {record["case"]["intermediate_size"] for record in records} == {128}
 
 
+@pytest.mark.parametrize("mode", ["layer", "dispatch"])
+@pytest.mark.parametrize("size", ["tokens", "seq_len", "experts", "hidden_size", "rounds"])
+def test_a_size_that_cannot_fit_is_refused_before_any_work(bench, capsys, mode, size):
+    assert bench(f"--mode={mode} {TINY} --{size}={10**12}") == (2, [])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert " GB of memory, and " in line
+
+
 def test_one_dropped_token_is_wrong_and_gets_no_time(bench, monkeypatch):
     def dropping(*arguments):
         return torch_moe.masked(*arguments).index_fill(0, torch.tensor([2]), 0)

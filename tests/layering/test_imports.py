@@ -66,9 +66,9 @@ def objection(package, name):
             if package[: len(owner)] != owner:
                 return f"is private to {'.'.join(owner)}"
     area = package[1]
-    if area == "golden" and name[1] not in ("golden", "_cli", "_files"):
+    if area == "golden" and name[1] not in ("golden", "_cli", "_files", "_machine"):
         return "is outside golden"
-    if area == "kernels" and name[1] not in ("kernels", "_files"):
+    if area == "kernels" and name[1] not in ("kernels", "_files", "_machine"):
         return "is outside kernels"
     if area == name[1] == "kernels" and package[2:] and name[2:] and not is_private(name[2]):
         own, other = package[2], name[2]
@@ -113,6 +113,8 @@ def test_every_package_of_kernels_has_a_layer():
         ("kernels/cpu_moe", "from moekit.kernels import load_model", "not in a layer"),
         ("kernels/cpu_moe", "from moekit import _cli", "outside kernels"),
         ("kernels/models", "from moekit.kernels.cpu_moe import _experts", "private"),
+        ("kernels/base", "from moekit._machine import available_memory", None),
+        ("golden", "from moekit._machine import require_memory", None),
         ("golden", "from moekit._cli import UsageError", None),
         ("golden", "importlib.import_module('moekit.kernels')", "outside golden"),
         ("bench", "from moekit.kernels import _native", "private"),

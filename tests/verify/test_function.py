@@ -29,6 +29,20 @@ def test_failure_names_the_output_the_index_and_both_values(tmp_path):
     assert (result.actual_value, result.reference_value) == (7, 5)
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem("x", "torch.rand(10**6, 10**7)", "x"),
+        Problem("x", "torch.rand(4)", "x", init="self.layer = nn.Linear(10**7, 10**6)"),
+    ],
+    ids=["input", "parameter"],
+)
+def test_a_problem_that_cannot_fit_is_refused_with_its_size(tmp_path, problem):
+    result = Case(problem, "return x").verify(tmp_path)
+    assert result.status == "broken_reference" and not result.log
+    assert "[1000000, 10000000] needs 40000.0 GB of memory" in result.message
+
+
 def test_timing_uses_fresh_inputs_and_reports_both_sides(tmp_path):
     def forward(side, seconds, expression):
         log = str(tmp_path / "calls")

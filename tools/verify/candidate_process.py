@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
+from moekit._machine import is_out_of_memory
 from moekit.tools.verify.options import Job
 from moekit.tools.verify.result import Status
 from moekit.tools.verify.shared import messages, source
 from moekit.tools.verify.shared.model import LoadedModel, prepare_process
 from moekit.tools.verify.shared.tensors import Refused
-
-_OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "out of memory", "bad_alloc")
 
 
 class Died(Exception):
@@ -23,11 +21,6 @@ class Died(Exception):
 
 class Failed(Exception):
     """The candidate raised: (status, summary, traceback)."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    known = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return known or any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
 
 
 def serve(job: Job, channel: messages.Channel) -> None:

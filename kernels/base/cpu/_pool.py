@@ -1,5 +1,6 @@
 """The thread pool, and where its threads run."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from moekit._machine import openmp_places
 from moekit.kernels._native import base as _native
 from moekit.kernels.base.cpu import _topology
 from moekit.kernels.base.torch import ops
@@ -52,6 +54,23 @@ def _spread(topology: _topology.Topology, nodes: list[int], threads: int) -> dic
     return {node: count for node, count in counts.items() if count}
 
 
+def _can_borrow(topology: _topology.Topology, threads: int) -> bool:
+    """Whether OpenMP has bound each of torch's first `threads` threads to a core of its own."""
+    places = openmp_places()
+    is_stacked = os.getenv("OMP_PROC_BIND", "").strip().lower().startswith(("master", "primary"))
+    if is_stacked or torch.get_num_threads() > len(places):
+        return False
+    cpus = set().union(*places[:threads])
+    cores = itertools.chain(*topology.nodes.values())
+    return sum(not cpus.isdisjoint(core) for core in cores) >= threads
+
+
+def _move_to(cpus: list[int]) -> None:
+    if cpus:
+        with contextlib.suppress(OSError):  # A refusal is slower at worst.
+            os.sched_setaffinity(0, cpus)
+
+
 class CpuPool:
     """Persistent threads for the CPU ops. It runs one call at a time, in which the caller joins.
 
@@ -87,6 +106,11 @@ class CpuPool:
 
         is_named = numa_nodes is not None or threads_per_node is not None
         is_placed = is_named or len(self._counts) > 1
+        # Once OpenMP has bound this thread, new threads must be given the other CPUs back.
+        usable = [cpu for node in topology.nodes for cpu in topology.cpus(node)]
+        self._anywhere = (
+            usable if openmp_places() and set(usable) != os.sched_getaffinity(0) else []
+        )
         placements: list[tuple[int, list[int]]] = []
         for index, (node, count) in enumerate(self._counts.items()):
             cpus = topology.cpus(node)
@@ -96,6 +120,10 @@ class CpuPool:
                 ]
             else:
                 placements += [(index, cpus if pin is None and is_placed else [])] * count
+        if self._anywhere and not placements[0][1]:
+            placements = [(index, self._anywhere) for index, _ in placements]
+            if _can_borrow(topology, self.threads):
+                placements[0] = (0, [])
         self.native = _native.Pool(placements, list(self._counts) if is_placed else [_ANY_NODE])
         self.handle = ops.new_handle(self)
         # A `moekit::Pool*`, valid while this pool lives.
@@ -114,7 +142,8 @@ class CpuPool:
         """Runs `call` after those queued before it, on a thread of its own."""
         # By process, since a forked child lacks its parent's thread.
         if (process := os.getpid()) not in self._executors:
-            self._executors.setdefault(process, ThreadPoolExecutor(1, "moekit-submit"))
+            executor = ThreadPoolExecutor(1, "moekit-submit", _move_to, (self._anywhere,))
+            self._executors.setdefault(process, executor)
         return self._executors[process].submit(call)
 
     def __repr__(self) -> str:

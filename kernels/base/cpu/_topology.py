@@ -2,11 +2,10 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from moekit.kernels.base.files import read_text
+from moekit._machine import cgroups, read_text, usable_cpus
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,20 +39,13 @@ def _quota_of(folder: Path) -> float:
 
 def _cgroup_quota(root: Path) -> int | None:
     """The tightest quota of this process's cgroup and its ancestors, in version 1 or 2."""
-    base, quota = root / "sys/fs/cgroup", math.inf
-    for line in read_text(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder in (relative, *relative.parents):
-            quota = min(quota, _quota_of(base / controllers / folder))
+    quota = min(map(_quota_of, cgroups("cpu", root)), default=math.inf)
     return None if quota == math.inf else max(1, int(quota))
 
 
 def discover(root: Path = Path("/"), allowed: Iterable[int] | None = None) -> Topology:
     """Reads sysfs under `root`. Where it is silent, each CPU is a core of node 0."""
-    usable = set(os.sched_getaffinity(0) if allowed is None else allowed)
+    usable = set(usable_cpus() if allowed is None else allowed)
     system = root / "sys/devices/system"
     node_of = {
         cpu: int(folder.name.removeprefix("node"))

@@ -131,7 +131,7 @@ Pool::Pool(std::vector<Placement> placements, std::vector<int> nodes)
     placed += threads_on(node);
   }
   if (placed == 0 || placed != threads()) throw std::invalid_argument("all threads need a node");
-  for (const Placement& placement : placements_) is_placed_ |= !placement.cpus.empty();
+  is_placed_ = !placements_[0].cpus.empty();
   workers();
 }
 

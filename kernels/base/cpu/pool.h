@@ -12,9 +12,9 @@
 namespace moekit {
 
 struct Placement {
-  // An index into the pool's nodes.
-  int node = 0;
-  // Where the thread may run; empty for anywhere. Thread 0 is the caller, which is never moved.
+  int node = 0;  // An index into the pool's nodes.
+  // Where the thread may run; empty for where its creator may. Thread 0 is the caller, which is
+  // never moved. If it has CPUs all the same, the pool is placed and never borrows torch's threads.
   std::vector<int> cpus;
 };
 

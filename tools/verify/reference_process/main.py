@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from moekit._machine import is_out_of_memory
 from moekit.bench.harness.stats import Timing
-from moekit.tools.verify.candidate_process import CandidateProcess, Died, Failed, is_out_of_memory
+from moekit.tools.verify.candidate_process import CandidateProcess, Died, Failed
 from moekit.tools.verify.options import Job
 from moekit.tools.verify.reference_process.benchmark import Benchmark
 from moekit.tools.verify.reference_process.reference import Reference
@@ -76,6 +77,9 @@ class Verification:
             return Retry(str(variant))
         except Refused as refusal:
             return self._finished("broken_reference", f"the reference is unusable: {refusal}")
+        except MemoryError as error:
+            reason = str(error) or "out of memory"
+            return self._finished("broken_reference", f"{reason}: {_SMALLER}")
         except Exception as error:
             summary, log = source.describe(error)
             message = f"the reference failed while {self._step.doing}: {summary}"

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from moekit.golden.compare import Comparison
 from moekit.tools.verify.options import Options
-from moekit.tools.verify.shared import source, tensors
+from moekit.tools.verify.shared import memory, source, tensors
 from moekit.tools.verify.shared.model import LoadedModel, Outcome, convert_floats
 from moekit.tools.verify.shared.tensors import Inputs, Outputs
 
@@ -94,17 +94,22 @@ class Reference:
         """Large inputs are drawn on the device if they can be: the CPU takes seconds for each."""
         self.trim()
         if self._draws_on_device:
-            with contextlib.suppress(Exception):
+            try:
                 with self.model.device:
                     inputs = self._get_inputs(seed)
                 if tensors.total_bytes(tensors.named_inputs(inputs)) >= LARGE_BYTES:
                     return self._converted(inputs)
+            except MemoryError:
+                raise  # Drawn on the CPU, they would still have to move to the device.
+            except Exception:
+                pass
             self._draws_on_device = False
         return self._converted(self._get_inputs(seed))
 
     def _get_inputs(self, seed: int) -> Inputs:
         tensors.seed_everything(seed)
-        inputs = source.require(self.model.problem, "get_inputs")()
+        with memory.SizeGuard():
+            inputs = source.require(self.model.problem, "get_inputs")()
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"get_inputs() must return a list, not a {type(inputs).__name__}")
         return list(inputs)

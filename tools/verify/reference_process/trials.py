@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from moekit._machine import require_memory
 from moekit.golden.compare import EXACT, compare
 from moekit.tools.verify.candidate_process import CandidateProcess
 from moekit.tools.verify.options import Job
@@ -77,6 +78,8 @@ class Trials:
     def set_up(self) -> None:
         """Makes sure that the reference works, then loads the candidate with its parameters."""
         model, inputs = self._reference.model, self.draw()
+        nbytes = tensors.total_bytes(tensors.named_inputs(inputs))
+        require_memory(nbytes, "a second copy of the inputs", model.device)
         trained = [k for k, v in model.module.named_parameters() if v.requires_grad]
         differentiable = variants.continuous_names(inputs)
         if self._options.backward:

@@ -1,12 +1,16 @@
-"""Controls the allocators: returns their free memory to the system, or fills it with poison."""
+"""Controls the allocators: guards them, returns their free memory, or fills it with poison."""
 
 import contextlib
 import ctypes
 import gc
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+
+from moekit._machine import require_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 # glibc fills each new block with the complement of the low byte; 0 would switch that off.
@@ -15,6 +19,16 @@ _MIB = 1 << 20
 _SMALLEST_BLOCK = 512
 _SMALL_BLOCKS = 16
 _SPARE_BYTES = 64 * _MIB
+_GUARDED_BYTES = 64 * _MIB
+_FACTORIES = (
+    torch.empty,
+    torch.zeros,
+    torch.ones,
+    torch.full,
+    torch.rand,
+    torch.randn,
+    torch.randint,
+)
 
 
 def _mallopt(parameter: int, value: int) -> None:
@@ -35,6 +49,25 @@ def trim(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
     elif function := getattr(ctypes.CDLL(None), "malloc_trim", None):
         function(0)
+
+
+class SizeGuard(TorchFunctionMode):
+    """Refuses a new tensor that cannot fit, before torch starts to fill it."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES:
+            shapes = (value for value in args if isinstance(value, tuple | list))
+            shape = [int(length) for length in kwargs.get("size", next(shapes, args))]
+            default = torch.int64 if func is torch.randint else torch.get_default_dtype()
+            nbytes = math.prod(shape) * (kwargs.get("dtype") or default).itemsize
+            if nbytes >= _GUARDED_BYTES:
+                device = torch.empty(0, device=kwargs.get("device")).device
+                if device.type != "meta":
+                    require_memory(nbytes, f"a tensor of {shape}", device)
+        return func(*args, **kwargs)
 
 
 class Poison:

@@ -113,7 +113,8 @@ class LoadedModel:
         arguments = source.require(self.problem, "get_init_inputs")()
         # The same seed gives the same values to tensors that no state dict holds.
         tensors.seed_everything(options.seed)
-        model = model_class(*(arguments or ()))
+        with memory.SizeGuard() if role == "reference" else contextlib.nullcontext():
+            model = model_class(*(arguments or ()))
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"{model_class.__name__} is not a torch.nn.Module")
         self.module = model.to(self.device)
