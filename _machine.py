@@ -3,6 +3,7 @@
 It is here, below every layer, because golden/ and kernels/ both need it and share nothing else.
 """
 
+import contextlib
 import ctypes
 import decimal
 import os
@@ -115,3 +116,17 @@ def usable_cpus() -> set[int]:
     """
     own, places = os.sched_getaffinity(0), openmp_places()
     return own.union(*places) if own in places else own
+
+
+@contextlib.contextmanager
+def unbound() -> Iterator[None]:
+    """A process that the body starts gets all usable CPUs, and not just its parent's one place."""
+    own, usable = os.sched_getaffinity(0), usable_cpus()
+    if own == usable:
+        yield
+        return
+    os.sched_setaffinity(0, usable)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)

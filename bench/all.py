@@ -15,6 +15,7 @@ import torch
 from absl import flags
 
 from moekit import _cli
+from moekit._machine import unbound
 from moekit.bench.harness import display, options
 from moekit.bench.harness.records import Recorder
 
@@ -76,7 +77,8 @@ def _execute(benchmark: str, arguments: list[str], output: Path) -> int:
     module = f"moekit.bench.{benchmark}"
     # -P: in a checkout, the working directory has a bare `kernels` that transformers would import.
     command = [sys.executable, "-P", "-m", module, *arguments, f"--output={output}"]
-    status = subprocess.run(command).returncode
+    with unbound():
+        status = subprocess.run(command).returncode
     if status in (-signal.SIGINT, 128 + signal.SIGINT):
         raise KeyboardInterrupt
     return status

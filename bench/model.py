@@ -17,7 +17,7 @@ from moekit import _cli
 from moekit.bench.harness import ceilings, display, machine, options, timing
 from moekit.bench.harness.runner import Runner
 from moekit.bench.harness.schema import OURS
-from moekit.bench.models import real_model, tables
+from moekit.bench.models import memory, real_model, tables
 from moekit.bench.models.loaded import LoadedModel, Reference
 from moekit.bench.models.speed import Models, decode_case
 from moekit.bench.models.worker import Case, EngineFailed
@@ -183,6 +183,13 @@ def _run(models: Models, runner: Runner) -> None:
         display.note(f"{step} after {time.perf_counter() - started:.0f} s")
 
     subject = _subject()
+    tokens = memory.Tokens(_QUALITY.value, _PROMPT.value, max(depths), _DECODE.value, max(batches))
+    needed = memory.require_for_moekit(subject, [model.format for model in ours], tokens)
+    for model in stock.copy():
+        if obstacle := memory.stock_obstacle(subject, model.settings["dtype"], needed):
+            models.skip(model.name, f"{model.label}: {obstacle}")
+            model.worker.close()
+            stock.remove(model)
     # llama.cpp's files are written while torch computes the reference.
     with concurrent.futures.ThreadPoolExecutor(1) as writer:
         files = [writer.submit(subject.for_llama_cpp, m.format, _ISA.value) for m in llamas]

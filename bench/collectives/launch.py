@@ -49,10 +49,7 @@ def run(
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
 
     def local_rank(rank: int, store: str) -> None:
-        cpus = _machine.usable_cpus()
-        if cpus != os.sched_getaffinity(0):  # OpenMP would keep every rank on its parent's core.
-            os.sched_setaffinity(0, cpus)
-        torch.set_num_threads(max(len(cpus) // ranks, 1))
+        torch.set_num_threads(max(len(_machine.usable_cpus()) // ranks, 1))
         try:
             join(rank, ranks, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
         except (UsageError, WrongResult, OSError, MemoryError) as error:
@@ -66,7 +63,8 @@ def run(
     with tempfile.TemporaryDirectory(prefix="moekit-ranks-") as folder:
         try:
             # Forked before torch has started a thread or CUDA, so torch is imported only once.
-            start_processes(local_rank, (f"{folder}/store",), ranks, start_method="fork")
+            with _machine.unbound():
+                start_processes(local_rank, (f"{folder}/store",), ranks, start_method="fork")
         except (ProcessExitedException, ProcessRaisedException):
             if refusals.empty():
                 raise

@@ -64,6 +64,14 @@ class RandomModel(Subject):
         self._width = shape.experts.hidden_size // _NARROWING
         self._identity = _VERSION, shape
         self._caches: dict[int, Path] = {}
+        self.vocabulary = shape.vocabulary
+        self.cached_values = 2 * shape.layers * shape.key_value_heads * shape.head_size
+
+    def weight_bytes(self, bits: int) -> int:
+        shape, experts = self._shape, self._shape.experts
+        attention = 2 * (shape.heads + shape.key_value_heads) * shape.head_size
+        dense = (shape.layers * attention + shape.vocabulary) * experts.hidden_size
+        return (shape.layers * experts.num_experts * experts.weights_per_expert + dense) * bits // 8
 
     def text(self) -> list[int]:
         return np.random.default_rng(0).integers(self._shape.vocabulary, size=_TEXT_TOKENS).tolist()

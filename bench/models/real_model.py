@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from moekit._cli import UsageError
+from moekit._machine import require_memory
 from moekit.bench.harness.workload import Batch, LayerWeights
 from moekit.bench.peers import torch_loop
 from moekit.bench.shapes import Shape
@@ -82,6 +83,8 @@ class RealModel:
         tokens = self.tokenize(path)
         if len(tokens) < count:
             raise UsageError(f"{count} tokens are needed, but {path.name} has only {len(tokens)}")
+        vocabulary = self._model.config.get_text_config().vocab_size
+        require_memory(8 * count * vocabulary, f"comparing the logits of {count} tokens")
         return tokens[:count].view(-1, length)
 
     def float32_experts(self, layer: int, batch: Batch) -> torch.Tensor:

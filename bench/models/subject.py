@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from moekit._cli import UsageError
+from moekit._machine import require_memory
 from moekit.bench.harness import display
 from moekit.bench.models import real_model, stored
 from moekit.bench.peers import llama_cpp
@@ -30,6 +31,12 @@ _FEWER_BITS_KL = 0.35
 class Subject(abc.ABC):
     name: str
     packed: bool  # Whether moekit's files for it are.
+    vocabulary: int
+    cached_values: int  # The keys and values of one token, in all layers.
+
+    @abc.abstractmethod
+    def weight_bytes(self, bits: int) -> int:
+        """About the least that an engine holds, if its experts have weights of this width."""
 
     @abc.abstractmethod
     def text(self) -> list[int]: ...
@@ -87,6 +94,18 @@ class Checkpoint(Subject):
             if not self.gguf.is_file():
                 raise UsageError(f"{self.gguf} is missing")
             self._source = {"name_or_dir": os.path.expanduser(name), "gguf_file": self.gguf}
+        sizes = self._config.get("text_config") or self._config
+        self.vocabulary, self.cached_values = sizes.get("vocab_size") or 0, _cached_values(sizes)
+
+    def weight_bytes(self, bits: int) -> int:
+        stored = sum(path.stat().st_size for path in self._weight_files())
+        if self.packed or self.gguf:
+            return stored
+        dtype = self._config.get("dtype") or self._config.get("torch_dtype")
+        return stored * bits // (32 if dtype == "float32" else 16)
+
+    def _weight_files(self) -> list[Path]:
+        return [self.gguf] if self.gguf else sorted(self._files.folder.glob("*.safetensors"))
 
     def text(self) -> list[int]:
         try:
@@ -96,12 +115,13 @@ class Checkpoint(Subject):
         return real_model.tokenize(tokenizer, self._text).tolist()
 
     def logits(self, context: Sequence[int], tokens: Sequence[int]) -> torch.Tensor:
-        folder = self._files.folder
-        weights = [self.gguf] if self.gguf else sorted(folder.glob("*.safetensors"))
+        folder, weights = self._files.folder, self._weight_files()
         files = [(p.resolve(), p.stat().st_mtime_ns) for p in (folder / "config.json", *weights)]
         with stored.building("logits", (files, [*context], [*tokens]), ".npy") as (path, new):
             if new:
-                display.note(f"computing float32 logits of {len(context) + len(tokens)} tokens ...")
+                count = len(context) + len(tokens)
+                require_memory(4 * count * self.vocabulary, f"the reference of {count} tokens")
+                display.note(f"computing float32 logits of {count} tokens ...")
                 ids, model = torch.tensor([[*context, *tokens]]), self._reference
                 if isinstance(model, real_model.RealModel):
                     logits = model.logits(ids, model.float32_experts)
@@ -158,6 +178,16 @@ class Checkpoint(Subject):
             assert format
             path = llama_cpp.gguf_files(self._files.folder, self._formats, target)[format]
         return llama_cpp.Source(path, self._config["num_experts_per_tok"])
+
+
+def _cached_values(config: Mapping[str, Any]) -> int:
+    """Layers with a window or a recurrent state do not grow, so they are left out."""
+    kinds = config.get("layer_types")
+    layers = kinds.count("full_attention") if kinds else config.get("num_hidden_layers", 0)
+    heads = config.get("num_attention_heads") or 1
+    head_size = config.get("head_dim") or config.get("hidden_size", 0) // heads
+    width = 2 * (config.get("num_key_value_heads") or heads) * head_size
+    return int(layers * (config.get("kv_lora_rank") or width))
 
 
 class _Float32Experts(torch.nn.Module):

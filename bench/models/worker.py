@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from moekit._machine import unbound
+
 # A value for each of an engine's settings.
 Variant = dict[str, str]
 
@@ -105,7 +107,7 @@ class Worker:
         self, engine: str, options: Mapping[str, Any], environment: Mapping[str, str]
     ) -> None:
         self._connection, theirs = Pipe()
-        with theirs:
+        with theirs, unbound():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 env={**os.environ, **environment},

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 from moekit._cli import UsageError
+from moekit._machine import unbound
 from moekit.bench.harness import machine
 
 VERSION = "0.3.38"
@@ -92,7 +93,10 @@ def _download(source: Path) -> None:
 
 def run_step(step: str, command: list[str]) -> None:
     print(f"{step} ...", file=sys.stderr, flush=True)
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    with unbound():
+        result = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
     if result.returncode != 0:
         print(result.stdout[-4000:], file=sys.stderr)
         raise UsageError(f"{step} failed with status {result.returncode}")

@@ -126,6 +126,7 @@ def test_pinned_workers_keep_to_one_cpu():
 
 BOUND = """
 import os, time, torch
+from moekit._machine import unbound
 from moekit.kernels import CpuPool
 own, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
 pool = CpuPool()
@@ -136,7 +137,9 @@ for worker in set(os.listdir("/proc/self/task")) - before:
         time.sleep(0.01)
     masks.append(sorted(os.sched_getaffinity(int(worker))))
 submitted = sorted(pool.submit(lambda: os.sched_getaffinity(0)).result())
-print([len(own), own == os.sched_getaffinity(0), masks, submitted])
+with unbound():
+    inherited = sorted(os.sched_getaffinity(0))
+print([len(own), own == os.sched_getaffinity(0), masks, submitted, inherited])
 """
 
 
@@ -149,7 +152,7 @@ def test_the_pool_has_every_core_when_openmp_has_bound_the_caller(variable):
     value = "CLOSE" if variable == "OMP_PROC_BIND" else f"{cpus[0]} {cpus[1]}"
     program = f"import os; os.sched_setaffinity(0, {cpus}){BOUND}"
     done = support.run_python("-c", program, env={variable: value, "OMP_NUM_THREADS": "2"})
-    assert done.stdout.strip() == str([1, True, [cpus], cpus]), done.stderr
+    assert done.stdout.strip() == str([1, True, [cpus], cpus, cpus]), done.stderr
 
 
 @pytest.mark.parametrize(

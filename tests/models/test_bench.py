@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from moekit._cli import UsageError
-from moekit.bench.models import divergence, engines, speed, subject
+from moekit.bench.models import divergence, engines, memory, speed, subject
 from moekit.bench.models.loaded import LoadedModel
 from moekit.bench.models.random_model import RandomModel
 from moekit.bench.models.worker import Case, EngineFailed, Worker
@@ -139,6 +139,27 @@ def test_both_engines_run_a_gguf_file(built_llama_cpp, tmp_path):
         in_process(llama_cpp.LlamaCpp("native", 1, 2), gguf.for_llama_cpp(None, "native")),
     ):
         assert 0 < judge(model, gguf, case, 1).extra["kl"] < random.dropped_kl / 50
+
+
+@pytest.mark.parametrize("size", ["layers", "judged", "prompt", "depth", "decoded", "batch"])
+def test_a_size_that_cannot_fit_is_refused(size):
+    def require(layers=2, **changes):
+        random = RandomModel("tiny", MODEL_SHAPES["tiny"].with_layers(layers))
+        counts = {"judged": 8, "prompt": 8, "depth": 8, "decoded": 8, "batch": 1} | changes
+        return memory.require_for_moekit(random, ["int8"], memory.Tokens(**counts))
+
+    assert 13e6 < require() < 16e6  # Its experts have 12.6 million weights.
+    with pytest.raises(MemoryError, match="GB of memory, and"):
+        require(**{size: 10**11})
+
+
+def test_a_checkpoint_knows_its_sizes(tmp_path):
+    checkpoint = subject.Checkpoint(str(tiny.copy("granitemoe", tmp_path)), None, tmp_path)
+    assert (checkpoint.vocabulary, checkpoint.cached_values) == (96, 2 * 2 * 64)
+    weights = sum(tensor.numel() for tensor in tiny.read_tensors(tmp_path).values())
+    assert checkpoint.weight_bytes(8) == pytest.approx(weights, rel=0.02)
+    assert memory.stock_obstacle(checkpoint, "float32", 0) is None
+    assert "GB of memory" in memory.stock_obstacle(checkpoint, "float32", 10**15)
 
 
 def test_a_gguf_without_a_configuration_is_refused_by_name(tmp_path):

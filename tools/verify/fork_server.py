@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from moekit._cli import UsageError
+from moekit._machine import unbound
 from moekit.tools.verify.options import BadUsage
 
 # Libraries read these as they load, so a change needs a new server.
@@ -30,7 +31,7 @@ class _Server:
         self.control, theirs = socket.socketpair()
         path = [os.path.abspath(entry) for entry in sys.path]
         program = f"import sys; sys.path[:] = {path!r}; from {__name__} import serve; serve()"
-        with theirs:
+        with theirs, unbound():
             self.process = subprocess.Popen(
                 [sys.executable, "-c", program], stdin=theirs.fileno(), stdout=subprocess.DEVNULL
             )

@@ -108,9 +108,7 @@ class CpuPool:
         is_placed = is_named or len(self._counts) > 1
         # Once OpenMP has bound this thread, new threads must be given the other CPUs back.
         usable = [cpu for node in topology.nodes for cpu in topology.cpus(node)]
-        self._anywhere = (
-            usable if openmp_places() and set(usable) != os.sched_getaffinity(0) else []
-        )
+        self._anywhere = usable if len(openmp_places()) > 1 else []
         placements: list[tuple[int, list[int]]] = []
         for index, (node, count) in enumerate(self._counts.items()):
             cpus = topology.cpus(node)

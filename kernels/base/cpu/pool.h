@@ -12,9 +12,9 @@
 namespace moekit {
 
 struct Placement {
-  int node = 0;  // An index into the pool's nodes.
-  // Where the thread may run; empty for where its creator may. Thread 0 is the caller, which is
-  // never moved. If it has CPUs all the same, the pool is placed and never borrows torch's threads.
+  // An index into the pool's nodes.
+  int node = 0;
+  // Where the thread may run; empty to inherit that. Thread 0 is the caller, which is never moved.
   std::vector<int> cpus;
 };
 
@@ -65,7 +65,7 @@ class Pool {
 
   const std::vector<Placement> placements_;
   const std::vector<int> nodes_;
-  bool is_placed_ = false;
+  bool is_placed_ = false;  // If thread 0 has CPUs. Such a pool never borrows torch's threads.
   std::atomic<Workers*> workers_{nullptr};
 };
 
