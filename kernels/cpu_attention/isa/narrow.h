@@ -10,6 +10,14 @@ namespace {
 
 constexpr int kNarrowRows = kLanes < 8 ? kLanes : 8;
 
+// GCC would load a query again for each key, and 64-byte loads would then bound the loop.
+MOEKIT_INLINE F32 in_register(F32 v) {
+#if defined(__AVX512F__)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 // kRows is a power of two. Rows past the tile's last repeat it.
 template <int kRows>
 class Narrow {
@@ -86,12 +94,15 @@ class Narrow {
     do {
       MOEKIT_UNROLL
       for (int i = 0; i < kGroup / kLanes; ++i, offset += kBytes, q += kRows) {
+        F32 rows[kRows];
+        MOEKIT_UNROLL
+        for (int r = 0; r < kRows; ++r) rows[r] = in_register(q[r]);
         MOEKIT_UNROLL
         for (int k = 0; k < kKeys; ++k) {
           const F32 key = load_floats(keys[k] + offset, kType);
           MOEKIT_UNROLL
           for (int r = 0; r < kRows; ++r) {
-            dots[k * kRows + r] = multiply_add(key, q[r], dots[k * kRows + r]);
+            dots[k * kRows + r] = multiply_add(key, rows[r], dots[k * kRows + r]);
           }
         }
       }
@@ -112,8 +123,10 @@ class Narrow {
     return decay;
   }
 
+  // Not inlined, or what the compiler hoists out of the passes crowds their registers.
   template <Dtype kType, int kVectors>
-  MOEKIT_INLINE void add_values(const Block& block, int first, F32 decay, Prefetcher& ahead) {
+  __attribute__((noinline)) void add_values(const Block& block, int first, const F32& decay,
+                                            Prefetcher& ahead) {
     constexpr int kBytes = kLanes * size_of(kType);
     const int64_t offset = p_.value_offset + first * kBytes;
     const float* weights = reinterpret_cast<const float*>(logits_);
