@@ -6,16 +6,18 @@ import torch
 
 from moekit.kernels._native import cpu_matmul as _native
 from moekit.kernels.base.cpu import CpuPool, find_isa, pool_or_default
-from moekit.kernels.base.torch import ops
+from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.base.torch.checks import address, check_choice, check_cpu_tensor, check_shape
 from moekit.kernels.formats import DTYPE_CODES, FLOAT_PACKED_FORMATS, WEIGHT_FORMATS
 
 MAX_SIDE: int = _native.MAX_SIDE
+_NO_GRADIENT = "a packed matrix has no gradient"
 
 ops.define(
     "packed_product(Tensor matrix, Tensor x, int rows) -> Tensor",
     lambda matrix, x, rows: matrix._multiply(x),
     lambda x, rows: x.new_empty((*x.shape[:-1], rows)),
+    _NO_GRADIENT,
 )
 
 
@@ -55,7 +57,7 @@ class PackedMatrix:
         if weight.dim() != 2:
             raise ValueError(f"weight must be a matrix, got shape {list(weight.shape)}")
         self._allocate(format, weight.shape, pool, isa)
-        weight = weight.contiguous()
+        weight = weight.resolve_neg().contiguous()
         if not self.native.pack(
             (address("weight", weight), DTYPE_CODES[weight.dtype], self.shape[1])
         ):
@@ -90,14 +92,10 @@ class PackedMatrix:
         return data
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if torch.compiler.is_compiling():
-            y: torch.Tensor = torch.ops.moekit.packed_product(
-                self._handle, x.detach(), self.shape[0]
-            )
-        else:
-            y = self._multiply(x)
-        if torch.is_grad_enabled() and x.requires_grad:
-            y = ops.NoGradient.apply("a packed matrix has no gradient", y, x)
+        if not modes.is_intercepted():
+            return ops.forbid_gradient(_NO_GRADIENT, self._multiply(x), x)
+        handle = ops.in_graph(self._handle)
+        y: torch.Tensor = torch.ops.moekit.packed_product(handle, x, self.shape[0])
         return y
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
@@ -105,7 +103,7 @@ class PackedMatrix:
         rows, columns = self.shape
         if x.shape[-1:] != (columns,):
             raise ValueError(f"x must have shape [..., {columns}], got {list(x.shape)}")
-        x, y = x.contiguous(), x.new_empty((*x.shape[:-1], rows))
+        x, y = x.resolve_neg().contiguous(), x.new_empty((*x.shape[:-1], rows))
         if x.numel():
             source = address("x", x), DTYPE_CODES[x.dtype], columns
             self.native.multiply(source, x.numel() // columns, y.data_ptr())
@@ -114,5 +112,5 @@ class PackedMatrix:
     def dequantize(self) -> torch.Tensor:
         """The weights that the product really computes with, in float32."""
         weight = torch.empty(self.shape, dtype=torch.float32, device="cpu")
-        self.native.unpack(0, [weight.data_ptr()])
+        self.native.unpack(0, [address("weight", weight)])
         return weight

@@ -16,6 +16,18 @@ class Call(NamedTuple):
     inputs: tuple[torch.Tensor, ...]
 
 
+def check_out(x: torch.Tensor, out: torch.Tensor | None, accumulate: bool) -> None:
+    if out is not None:
+        check_cpu_tensor("out", out, (x.dtype,))
+        check_shape("out", out, x.shape)
+        if not out.is_contiguous():
+            raise ValueError("out must be contiguous")
+        if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
+            raise ValueError("out must not be a leaf that requires a gradient")
+    elif accumulate:
+        raise ValueError("accumulate needs out")
+
+
 def bind(
     hidden_size: int,
     max_len: int,
@@ -35,19 +47,12 @@ def bind(
         expected = ", ".join([*map(str, x_shape[:-1]), "K"])
         raise ValueError(f"expert_ids must have shape [{expected}], got {list(ids_shape)}")
     check_shape("routing_weights", weights, ids_shape)
-    x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
-    if out is not None:
-        check_cpu_tensor("out", out, (x.dtype,))
-        check_shape("out", out, x_shape)
-        if not out.is_contiguous():
-            raise ValueError("out must be contiguous")
-        if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
-            raise ValueError("out must not be a leaf that requires a gradient")
-        torch.autograd.graph.increment_version(out)
-    elif accumulate:
-        raise ValueError("accumulate needs out")
-    else:
+    check_out(x, out, accumulate)
+    x, ids, weights = (tensor.resolve_neg().contiguous() for tensor in (x, ids, weights))
+    if out is None:
         out = torch.empty_like(x)
+    else:
+        torch.autograd.graph.increment_version(out)
     arguments = (
         address("x", x),
         address("out", out),

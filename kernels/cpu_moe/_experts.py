@@ -10,8 +10,9 @@ from typing import Any, Self
 import torch
 
 from moekit.kernels.base.cpu import CpuPool, pool_or_default
-from moekit.kernels.base.torch import ops
+from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.base.torch.checks import (
+    address,
     check_cpu_tensor,
     check_integer,
     check_shape,
@@ -23,16 +24,18 @@ DEFAULT_MAX_LEN = 4096
 _NO_GRADIENT = "CpuExperts has no gradient; train with moe_experts"
 
 ops.define(
-    "cpu_experts(Tensor layer, Tensor x, Tensor ids, Tensor weights) -> Tensor",
-    lambda layer, *inputs: layer._run(*inputs, None, False),
-    lambda x, ids, weights: x.new_empty(x.shape),
+    "cpu_experts(Tensor layer, Tensor x, Tensor ids, Tensor weights, Tensor? addend) -> Tensor",
+    lambda layer, *inputs: layer._run_op(*inputs),
+    lambda x, *_: x.new_empty(x.shape),
+    _NO_GRADIENT,
 )
-ops.define(
-    "cpu_experts_out(Tensor layer, Tensor x, Tensor ids, Tensor weights, Tensor(a!) out,"
-    " bool accumulate) -> ()",
-    lambda layer, *arguments: layer._run_into(*arguments),
-    lambda *arguments: None,
-)
+
+
+def _forbid_gradient(
+    y: torch.Tensor, x: torch.Tensor, weights: torch.Tensor, accumulate: bool
+) -> torch.Tensor:
+    """What `y` held before keeps its gradient if it was added to, but not if it was overwritten."""
+    return ops.forbid_gradient(_NO_GRADIENT, y, x, weights, *(() if accumulate else (y,)))
 
 
 def _check_options(max_len: int, tiling: Tiling | None) -> None:
@@ -145,17 +148,21 @@ class CpuExperts:
         accumulate: bool = False,
     ) -> torch.Tensor:
         """Returns the weighted sum of each token's experts. Ids -1 and E contribute nothing."""
-        if torch.compiler.is_compiling():
-            inputs = self._handle, x.detach(), expert_ids, routing_weights.detach()
-            if out is not None:
-                torch.ops.moekit.cpu_experts_out(*inputs, out, accumulate)
-            elif accumulate:
-                raise ValueError("accumulate needs out")
-            y = torch.ops.moekit.cpu_experts(*inputs) if out is None else out
-        else:
-            y = self._run(x, expert_ids, routing_weights, out, accumulate)
-        if torch.is_grad_enabled() and (x.requires_grad or routing_weights.requires_grad):
-            y = ops.NoGradient.apply(_NO_GRADIENT, y, x, routing_weights)
+        if modes.is_intercepted():
+            _call.check_out(x, out, accumulate)
+            y: torch.Tensor = torch.ops.moekit.cpu_experts(
+                ops.in_graph(self._handle),
+                x,
+                expert_ids,
+                routing_weights,
+                out if accumulate else None,
+            )
+            return y if out is None else out.copy_(y)
+        y = self._run(x, expert_ids, routing_weights, out, accumulate)
+        if torch.is_grad_enabled() and (
+            x.requires_grad or routing_weights.requires_grad or out is not None
+        ):
+            return _forbid_gradient(y, x, routing_weights, accumulate)
         return y
 
     def submit(
@@ -168,10 +175,17 @@ class CpuExperts:
         accumulate: bool = False,
     ) -> Future[torch.Tensor]:
         """Queues a call. It keeps the tensors alive, but they must not change until it is done."""
+        if modes.is_intercepted():
+            # A tracer or mode sees only this thread, so the call runs here, after those queued.
+            self.pool.submit(lambda: None).result()
+            done: Future[torch.Tensor] = Future()
+            done.set_result(self(x, expert_ids, routing_weights, out=out, accumulate=accumulate))
+            return done
         call, tiling = self._bind(x, expert_ids, routing_weights, out, accumulate), self._tiles
+        _forbid_gradient(call.out, x, routing_weights, accumulate)
 
         def run() -> torch.Tensor:
-            self._packed.native.forward(call.arguments, tiling)
+            self._packed.native.forward(call.arguments, tiling, False)
             return call.out
 
         return self.pool.submit(run)
@@ -185,8 +199,11 @@ class CpuExperts:
     ) -> _call.HostCall:
         """Binds the layer to contiguous tensors, for cudaLaunchHostFunc."""
         call = self._bind(x, expert_ids, routing_weights, out, False)
-        if not all(tensor.is_contiguous() for tensor in (x, expert_ids, routing_weights)):
-            raise ValueError("x, expert_ids and routing_weights must be contiguous")
+        if any(t.is_neg() or not t.is_contiguous() for t in (x, expert_ids, routing_weights)):
+            raise ValueError(
+                "x, expert_ids and routing_weights must be contiguous, and not negative views"
+            )
+        _forbid_gradient(out, x, routing_weights, False)
         return _call.HostCall(self._packed, call, self._tiles)
 
     def _bind(self, *arguments: Any) -> _call.Call:
@@ -207,11 +224,12 @@ class CpuExperts:
             torch.autograd.graph.increment_version(out)
             return out
         call = self._bind(x, ids, weights, out, accumulate)
-        self._packed.native.forward(call.arguments, self._tiles)
+        self._packed.native.forward(call.arguments, self._tiles, True)
         return call.out
 
-    def _run_into(self, *arguments: Any) -> None:
-        self._run(*arguments)
+    def _run_op(self, x: Any, ids: Any, weights: Any, addend: torch.Tensor | None) -> torch.Tensor:
+        out = None if addend is None else addend.detach().clone()
+        return self._run(x, ids, weights, out, out is not None)
 
     def dequantize(self, expert: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The gate, up and down that a slot really computes with, in float32."""
@@ -220,8 +238,8 @@ class CpuExperts:
             torch.empty(shape, dtype=torch.float32, device="cpu")
             for shape in self._packed.spec.matrix_shapes.values()
         )
-        self._packed.native.gate_up.unpack(expert, [gate.data_ptr(), up.data_ptr()])
-        self._packed.native.down.unpack(expert, [down.data_ptr()])
+        self._packed.native.gate_up.unpack(expert, [address("gate", gate), address("up", up)])
+        self._packed.native.down.unpack(expert, [address("down", down)])
         return gate, up, down
 
     @property

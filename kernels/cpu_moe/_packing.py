@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -35,6 +35,12 @@ class Packed:
         gate, up, down = (0 if bias is None else bias.data_ptr() for bias in biases)
         self.native.gate_up.set_bias([gate, up])
         self.native.down.set_bias([down])
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "packed experts cannot be pickled or deep-copied; use CpuExperts.save and"
+            " CpuExperts.load, or `moekit pack` for a model"
+        )
 
 
 def _sources_by_slot(expert_map: Any, num_experts: int) -> list[int]:
@@ -101,13 +107,14 @@ def _source(
     found = _encoding_of(name, matrix, encoding.format)
     if WEIGHT_FORMATS[encoding.format].packs_floats:
         check_shape(name, matrix, shape)
-        matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
+        matrix = (matrix if matrix.stride(1) == 1 else matrix.contiguous()).resolve_neg()
         return [address(name, matrix), DTYPE_CODES[matrix.dtype], matrix.stride(0)], [matrix]
     held = []
     for field, (dtype, row_shape) in _group_parts(encoding, shape[1]).items():
         if field in matrix._fields:
             check_cpu_tensor(f"{name}.{field}", part := getattr(matrix, field), [dtype])
             check_shape(f"{name}.{field}", part, (shape[0], *row_shape))
+            part = part.resolve_neg()
             if field == "zero_points":
                 part = torch.nn.functional.pad(part, (0, row_shape[0] % 2))
             # Native code reads pairs of bytes as aligned words.
@@ -118,14 +125,18 @@ def _source(
     return [*(address(name, part) for part in held), 0][:3], held
 
 
-def _pack_expert(packed: Packed, slots: list[int], triple: Sequence[Any]) -> None:
+def _pack_expert(packed: Packed, expert: int, slots: list[int], triple: Sequence[Any]) -> None:
     gate_up, down = packed.spec.encodings
     sources = [
         _source(name, matrix, down if name == "down" else gate_up, shape)
         for (name, shape), matrix in zip(packed.spec.matrix_shapes.items(), triple, strict=True)
     ]
     for slot in slots:
-        packed.native.pack(slot, [arguments for arguments, _ in sources])
+        try:
+            packed.native.pack(slot, [arguments for arguments, _ in sources])
+        except ValueError as error:
+            # The native layer knows an expert only by its slot.
+            raise ValueError(str(error).replace(f"expert {slot} ", f"expert {expert} ")) from None
 
 
 def _biases_by_slot(
@@ -137,6 +148,10 @@ def _biases_by_slot(
             check_cpu_tensor(name, bias)
             check_shape(name, bias, (num_experts, spec.bias_sizes[name]))
             by_slot[name] = bias.detach()[sources].float().contiguous()
+            if bad := by_slot[name].isfinite().all(1).logical_not().nonzero().tolist():
+                raise ValueError(
+                    f"{name} of expert {sources[bad[0][0]]} has a value that is not finite"
+                )
     return by_slot
 
 
@@ -164,7 +179,7 @@ def pack(
             spec = _first_spec(triple[0], triple[2], format, len(sources), activation)
             by_slot = _biases_by_slot(spec, biases, num_experts, sources)
             packed = Packed(spec, spec.allocate(pool, isa), pool, by_slot)
-        _pack_expert(packed, [slot for slot, e in enumerate(sources) if e == expert], triple)
+        _pack_expert(packed, expert, [slot for slot, e in enumerate(sources) if e == expert], triple)
         del triple
         expert += 1
     if packed is None or expert < num_experts:

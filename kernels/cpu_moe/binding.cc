@@ -20,6 +20,12 @@ Call make_call(const Arguments& arguments, const Tiling& tiling) {
   return {at(x), at(out), Dtype(dtype), routing, accumulate, max_len, tiling};
 }
 
+// Runs Python's signal handlers, so that Ctrl-C need not wait for the rest of a long call.
+void check_signals() {
+  py::gil_scoped_acquire held;
+  if (PyErr_CheckSignals()) throw py::error_already_set();
+}
+
 // A call that a CUDA stream can make: no GIL, and no exception to throw to.
 struct HostCall {
   const std::shared_ptr<const Layer> layer;
@@ -92,7 +98,7 @@ py::cpp_function direct_call(std::shared_ptr<const Layer> layer, py::handle tens
       return false;
     }
     py::gil_scoped_release released;
-    forward(*layer, call);
+    forward(*layer, call, check_signals);
     return true;
   };
 }
@@ -161,8 +167,9 @@ void bind(py::module_ m) {
       .def("pack", &pack)
       .def(
           "forward",
-          [](const Layer& layer, const Arguments& arguments, const Tiling& tiling) {
-            forward(layer, make_call(arguments, tiling));
+          [](const Layer& layer, const Arguments& arguments, const Tiling& tiling,
+             bool interruptible) {
+            forward(layer, make_call(arguments, tiling), interruptible ? check_signals : nullptr);
           },
           WithoutGil());
 }

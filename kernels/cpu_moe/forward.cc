@@ -34,7 +34,7 @@ void check_overlap(const Layer& layer, const Call& call) {
 
 }  // namespace
 
-void forward(const Layer& layer, Call call) {
+void forward(const Layer& layer, Call call, void (*between_chunks)()) {
   if (call.max_len < 1) throw std::invalid_argument("max_len must be positive");
   check_ids(call.routing, layer.spec.experts);
   check_overlap(layer, call);
@@ -45,6 +45,7 @@ void forward(const Layer& layer, Call call) {
   // Even chunks, so that none has too few tokens to keep the cores busy.
   const int64_t tokens = call.routing.tokens;
   for (int64_t first = 0, chunks = divide_up(tokens, call.max_len); chunks > 0; --chunks) {
+    if (first && between_chunks) between_chunks();
     const int count = divide_up(tokens - first, chunks);
     const ScratchSize size = chunk.plan(layer, call, first, count);
     Pool::Lease lease(*layer.pool);

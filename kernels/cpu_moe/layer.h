@@ -58,7 +58,7 @@ struct Layer {
 struct Call;  // In chunk.h.
 
 // Runs a layer as jobs of its pool. Safe from several threads. Throws std::invalid_argument before
-// it writes anything, or std::bad_alloc.
-void forward(const Layer& layer, Call call);
+// it writes anything, or std::bad_alloc. `between_chunks` may throw to end the call early.
+void forward(const Layer& layer, Call call, void (*between_chunks)() = nullptr);
 
 }  // namespace moekit::cpu_moe

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from moekit.kernels.base.cpu import CpuPool
-from moekit.kernels.base.torch import ops
+from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.cpu_matmul import PackedMatrix, multiply_plain
 from moekit.kernels.models._narrow import NarrowParameter, narrowed
 from moekit.kernels.models._read_only import ReadOnlyWeight, WatchedParameter
@@ -83,13 +83,14 @@ class WideningLinear(torch.nn.Linear):
         return self._copy[2]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, bias, is_compiling = self.weight, self.bias, torch.compiler.is_compiling()
+        weight, bias, is_traced = self.weight, self.bias, modes.is_intercepted()
         # A graph could not notice an edit of a tied weight, so it does not use the copy.
-        matrix = weight if is_compiling or weight.requires_grad else self.matrix
+        matrix = weight if is_traced or weight.requires_grad else self.matrix
         if input.requires_grad or weight.requires_grad or not _fits(input, matrix):
             return F.linear(input, weight.to(input.dtype), bias)
-        if is_compiling:
-            y: torch.Tensor = torch.ops.moekit.widening_linear(self._pool.handle, input, matrix)
+        if is_traced:
+            pool = ops.in_graph(self._pool.handle)
+            y: torch.Tensor = torch.ops.moekit.widening_linear(pool, input, matrix)
         else:
             y = _linear(self._pool, input, matrix)
         return y if bias is None else y.add_(bias)
@@ -113,7 +114,7 @@ def _fits(x: torch.Tensor, weight: torch.Tensor) -> bool:
 
 
 def _linear(pool: CpuPool, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    x, columns = x.contiguous(), weight.shape[1]
+    x, columns = x.resolve_neg().contiguous(), weight.shape[1]
     if x.numel() <= _STREAMED_TOKENS * columns:
         return multiply_plain(pool, x, weight)
     step = max(_WIDENED_VALUES // columns, 1)
@@ -235,9 +236,12 @@ class PackedLinear(torch.nn.Linear):
                 f"dense layers packed by dense_format run on the CPU, got input on {input.device}: "
                 "give load_model the device instead of moving the model"
             )
-        if torch.compiler.is_compiling() or input.requires_grad:
+        if modes.is_intercepted() or input.requires_grad:
+            modes.refuse_tangents("a packed dense layer has no forward-mode derivative", input)
             rows = self.out_features if weight is None else weight.shape[0]
-            y: torch.Tensor = torch.ops.moekit.packed_linear(self._handle, input, rows)
+            y: torch.Tensor = torch.ops.moekit.packed_linear(
+                ops.in_graph(self._handle), input, rows
+            )
         else:
             y = self.matrix(input)
         return y if bias is None else y.add_(bias)
@@ -261,6 +265,7 @@ ops.define(
     "packed_linear(Tensor layer, Tensor x, int rows) -> Tensor",
     lambda layer, x, rows: layer.matrix(x.detach()),
     _fake_product,
+    differentiable=True,
 )
 ops.define(
     "packed_linear_backward(Tensor layer, Tensor gradient, int columns) -> Tensor",

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moekit.kernels.base.torch import ops
+from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.checkpoints import Layer
 from moekit.kernels.cpu_moe import CpuPool
 from moekit.kernels.gpu_moe import moe_experts
@@ -86,9 +86,9 @@ class PackedExperts(torch.nn.Module):
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if self.cpu_layer is None:
             return self._on_gpu(x, self.slots[1, ids], weights)
-        # The op lets torch.compile trace the call, and makes backward fail rather than skip the
+        # The op lets a tracer see the call, and makes backward fail rather than skip the
         # experts. It costs too much host time to go through otherwise.
-        if torch.compiler.is_compiling() or x.requires_grad or weights.requires_grad:
+        if modes.needs_dispatcher(x, weights) or x.requires_grad or weights.requires_grad:
             return torch.ops.moekit.packed_experts(self._handle, x, ids, weights)
         return self._run(x, ids, weights)
 
@@ -135,17 +135,10 @@ def _stack(
     return gate_up, down, torch.cat(biases[:2], 1).to(gate_up), biases[2].to(down)
 
 
-def _no_backward(context: Any, gradient: torch.Tensor) -> None:
-    raise RuntimeError(
-        "experts packed on the CPU have no gradients: to train, load the model with "
-        'from_pretrained(..., experts_implementation="moekit")'
-    )
-
-
 ops.define(
     "packed_experts(SymInt module, Tensor x, Tensor ids, Tensor weights) -> Tensor",
     lambda module, x, ids, weights: module._run(x.detach(), ids, weights.detach()),
     lambda x, ids, weights: x.new_empty(x.shape),
+    "experts packed on the CPU have no gradients: to train, load the model with "
+    'from_pretrained(..., experts_implementation="moekit")',
 )
-# With ops.NoGradient, a compiled model would fail in its forward pass.
-torch.library.register_autograd("moekit::packed_experts", _no_backward)

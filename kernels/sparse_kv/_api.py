@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.base.cpu import CpuPool
+from moekit.kernels.base.torch import modes
 from moekit.kernels.base.torch.checks import check_choice, check_shape
 from moekit.kernels.sparse_kv import _cpu
 from moekit.kernels.sparse_kv._selection import Selection, check_axes
@@ -45,11 +46,15 @@ def select_kv(
     """
     tensors = (topk, num_blocks, kv_cache, rope_cache, block_table, seq_lens)
     selection = Selection(*tensors, page_size, block_len, front, near, num_kv_heads)
-    if torch.is_grad_enabled() and (kv_cache.requires_grad or rope_cache.requires_grad):
-        raise ValueError("select_kv has no gradient: detach the caches or use torch.no_grad()")
     results = _outputs(selection, out, return_positions)
+    floats = kv_cache, rope_cache, *results[:2]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floats):
+        raise ValueError(
+            "select_kv has no gradient: detach the caches and `out`, or use torch.no_grad()"
+        )
+    modes.refuse_tangents("select_kv has no gradient", *floats)
     pool_handle = _cpu.pool_handle(pool)
-    if _needs_dispatcher(kv_cache):
+    if modes.needs_dispatcher(*tensors, *results):
         _gather_op(selection.tensors(), selection.layout(), results, pool_handle)
     else:
         _gather(selection, results, pool_handle)
@@ -99,19 +104,15 @@ def selected_attention(
         raise TypeError(f"scale must be a number, not {type(scale).__name__}")
     scale = width**-0.5 if scale is None else float(scale)
     pool_handle = _cpu.pool_handle(pool)
+    modes.refuse_tangents("selected_attention has no gradient", q, kv_cache, rope_cache)
     # The op makes a backward pass an error, where a direct call would silently detach.
     tracks_gradient = q.requires_grad or kv_cache.requires_grad or rope_cache.requires_grad
-    if _needs_dispatcher(q) or (tracks_gradient and torch.is_grad_enabled()):
+    if modes.needs_dispatcher(q, *tensors) or (tracks_gradient and torch.is_grad_enabled()):
         out: Tensor = _attend_op(
             q, selection.tensors(), selection.layout(), scale, backend, pool_handle
         )
         return out
     return _attend(q, selection, scale, backend, pool_handle)
-
-
-def _needs_dispatcher(tensor: Tensor) -> bool:
-    """A plain eager call skips torch's dispatcher, which takes longer than these kernels."""
-    return torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta
 
 
 def _outputs(selection: Selection, out: Any, with_positions: bool) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moekit.kernels.base.torch import modes
 from moekit.kernels.base.torch.checks import FLOATS, check_shape
 from moekit.kernels.sparse_kv._selection import check_axes, check_integer
 
@@ -24,7 +25,7 @@ def choose_blocks(
     check_shape("num_blocks", num_blocks, scores.shape[:2])
     for name, value in (("count", count), ("front", front), ("near", near)):
         check_integer(name, value, minimum=0)
-    choose = _choose_op if torch.compiler.is_compiling() or type(scores) is not Tensor else _choose
+    choose = _choose_op if modes.needs_dispatcher(scores, num_blocks) else _choose
     return choose(scores.detach(), num_blocks, count, front, near)
 
 

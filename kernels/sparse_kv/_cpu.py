@@ -15,7 +15,7 @@ from moekit.kernels.sparse_kv._selection import Selection
 
 def pool_handle(pool: CpuPool | None) -> Tensor | None:
     """A pool in the form that a torch op can take. None stands for the default pool."""
-    return None if pool is None else pool_or_default(pool).handle
+    return None if pool is None else ops.in_graph(pool_or_default(pool).handle)
 
 
 def gather(

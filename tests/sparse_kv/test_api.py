@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from moekit.kernels import CpuPool, choose_blocks, select_kv, selected_attention
 from tests.sparse_kv import problems
@@ -110,6 +112,37 @@ def test_a_gradient_is_never_silently_lost(problem):
     problem.kv_cache.requires_grad_()
     with pytest.raises(ValueError, match="no gradient"):
         select_kv(*problem.tensors, **problem.options)
+
+
+def test_a_tangent_or_a_buffers_gradient_is_never_silently_lost(problem):
+    q = problem.query(2)
+    k, v, _ = select_kv(*problem.tensors, **problem.options)
+    with pytest.raises(ValueError, match="no gradient"):
+        select_kv(*problem.tensors, **problem.options, out=(k.requires_grad_() * 2, v))
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        torch.func.jvp(
+            lambda q: selected_attention(q, *problem.tensors, **problem.options), (q,), (q,)
+        )
+    with forward_ad.dual_level():
+        problem.rope_cache = forward_ad.make_dual(problem.rope_cache, problem.rope_cache)
+        with pytest.raises(NotImplementedError, match="no gradient"):
+            select_kv(*problem.tensors, **problem.options)
+        with pytest.raises(NotImplementedError, match="no gradient"):
+            selected_attention(q, *problem.tensors, **problem.options)
+
+
+def test_traced_graphs_and_negative_views(problem):
+    pool = CpuPool(1)
+
+    def both(q, *tensors):
+        options = {**problem.options, "pool": pool}
+        return selected_attention(q, *tensors, **options), *select_kv(*tensors, **options)
+
+    graph, fresh = make_fx(both)(problem.query(2), *problem.tensors), problems.draw(seed=1)
+    inputs = fresh.query(2), *fresh.tensors
+    for out, *gathered in (graph(*inputs), both(*(torch._neg_view(-t) for t in inputs))):
+        fresh.check_attention(out, inputs[0])
+        fresh.check_gather(gathered)
 
 
 def test_autograd_notices_an_overwritten_buffer(problem):

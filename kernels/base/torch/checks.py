@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.kernels.base.torch import modes
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 INT_MAX = 2**31 - 1
@@ -53,7 +55,12 @@ def check_cpu_tensor(name: str, value: Any, dtypes: Collection[torch.dtype] = FL
 
 
 def address(name: str, value: Tensor) -> int:
-    """A wrapper such as a DTensor, or a parameter that was offloaded, has no memory of its own."""
+    """A DTensor or an offloaded parameter has no memory, and a negative view's lacks the sign."""
+    if modes.is_intercepted():
+        modes.refuse_tracing(f"native code's use of {name}")
+        modes.refuse_tangents(f"native code has no derivative by {name}", value)
+    if value.is_neg():
+        raise ValueError(f"{name} is a negative view; call resolve_neg() on it")
     pointer = value.data_ptr()
     if not pointer and value.numel():
         raise ValueError(f"{name} has no memory of its own")

@@ -54,7 +54,7 @@ class TensorReader {
   bool read(PyObject* object, TensorView& view) const {
     // Subclasses may keep their values elsewhere.
     if (!view_ || reinterpret_cast<PyObject*>(Py_TYPE(object)) != type_) return false;
-    if (view_(object, &view) == 0) return view.plain_size() > 0;
+    if (view_(object, &view) == 0 && view.plain_size() > 0 && has_plain_sign(object)) return true;
     PyErr_Clear();
     return false;
   }
@@ -67,6 +67,15 @@ class TensorReader {
     void *older_table, *allocate, *export_owned, *import_owned;
     View view;
   };
+
+  // A negative view keeps its sign in a flag, which DLPack leaves out.
+  static bool has_plain_sign(PyObject* object) {
+    static PyObject* const is_neg = PyObject_GetAttrString((PyObject*)Py_TYPE(object), "is_neg");
+    PyObject* answer = PyObject_CallOneArg(is_neg, object);
+    const bool is_plain = answer == Py_False;
+    Py_XDECREF(answer);
+    return is_plain;
+  }
 
   PyObject* const type_;
   View view_ = nullptr;
