@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.base.torch.checks import check_tensor
 from moekit.kernels.gpu_moe import _routing
 from moekit.kernels.gpu_moe._checks import check_ids, check_like, check_positive
 from moekit.kernels.gpu_moe._routing import Routing
+
+_NO_FORWARD_MODE = "a plan's gather and combine have no forward-mode derivative"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +47,7 @@ class Plan:
         check_tensor("x", x)
         width = x.shape[-1] if x.ndim else 1
         check_like("x", x, (*self._ids_shape[:-1], width), self._routing.table.device)
+        modes.refuse_tangents(_NO_FORWARD_MODE, x)
         rows: Tensor = _gather(x.reshape(self._routing.num_tokens, width), None, *self._routing)
         return rows
 
@@ -57,8 +61,9 @@ class Plan:
             check_tensor("routing_weights", routing_weights)
             check_like("routing_weights", routing_weights, self._ids_shape, rows.device)
             routing_weights = routing_weights.reshape(routing.num_tokens, routing.top_k)
+        modes.refuse_tangents(_NO_FORWARD_MODE, rows, routing_weights)
         y: Tensor = _combine(rows, routing_weights, *routing)
-        return y.view(*self._ids_shape[:-1], width)
+        return ops.reshape_result(y, (*self._ids_shape[:-1], width))
 
 
 def dispatch(expert_ids: Tensor, num_experts: int) -> Plan:
@@ -129,16 +134,31 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 # Gather and combine are each other's transpose.
 def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    modes.refuse_tangents(_NO_FORWARD_MODE, grad)
     x, weights, table = ctx.saved_tensors
     dots = None if x is None else _row_dots(x, grad, table, *ctx.sizes).to(weights.dtype)
     return _combine(grad, weights, table, *ctx.sizes), dots, None, None, None, None
 
 
 def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    modes.refuse_tangents(_NO_FORWARD_MODE, grad)
     rows, weights, table = ctx.saved_tensors
     dots = None if rows is None else _row_dots(grad, rows, table, *ctx.sizes).to(weights.dtype)
     return _gather(grad, weights, table, *ctx.sizes), dots, None, None, None, None
 
 
+def _save_factors(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.sizes = inputs[3:]
+    ctx.save_for_backward(*inputs[:3])
+
+
+def _row_dots_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    modes.refuse_tangents(_NO_FORWARD_MODE, grad)
+    x, rows, table = ctx.saved_tensors
+    routing = table, *ctx.sizes
+    return _combine(rows, grad, *routing), _gather(x, grad, *routing), None, None, None, None
+
+
+_row_dots.register_autograd(_row_dots_backward, setup_context=_save_factors)
 _gather.register_autograd(_gather_backward, setup_context=_save)
 _combine.register_autograd(_combine_backward, setup_context=_save)

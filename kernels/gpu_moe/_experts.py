@@ -4,17 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.library import custom_op
 
+from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.base.torch.checks import check_choice, check_tensor
 from moekit.kernels.formats import ACTIVATIONS
-from moekit.kernels.gpu_moe import _backends, _passes
+from moekit.kernels.gpu_moe import _backends, _composite, _passes, _routing
 from moekit.kernels.gpu_moe._checks import check_ids, check_like
-from moekit.kernels.gpu_moe._routing import table_size
+from moekit.kernels.gpu_moe._routing import Routing, table_size
 from moekit.kernels.gpu_moe.cuda import _decode
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def moe_experts(
@@ -61,18 +59,24 @@ def moe_experts(
 
     inputs = x, gate_up, down, routing_weights, gate_up_bias, down_bias
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    backend = _backends.choose(backend, gate_up, down, expert_ids, keep)
+    named, backend = backend, _backends.choose(backend, gate_up, down, expert_ids, keep)
     y: Tensor
     # A registered op costs more host time than a small layer's kernels, so eager calls skip it.
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN or device_type == "meta":
-        y = _forward_op(*inputs, expert_ids, activation, backend, keep)[0]
+    if modes.needs_dispatcher(*inputs, expert_ids):
+        if not (modes.has_tangent(*inputs) or modes.is_transformed()):
+            y = _forward_op(*inputs, expert_ids, activation, backend, keep)[0]
+        elif named in (None, "torch"):
+            routing = _routing.sort_with_torch(expert_ids, down.shape[0])
+            y = _composite.forward(*inputs, routing, activation)
+        else:
+            raise ValueError(f"the {named} back end has no forward mode and no torch.func rules")
     elif keep:
         y = _Experts.apply(*inputs, expert_ids, activation, backend, keep)
     elif backend == "decode":
         y = _decode.forward(*inputs, expert_ids, activation)
     else:
         y = _passes.forward(*inputs, expert_ids, activation, backend, False)[0]
-    return y if len(shape) == 2 else y.view(shape)
+    return y if len(shape) == 2 else ops.reshape_result(y, shape)
 
 
 def _check(
@@ -108,9 +112,8 @@ def _check(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    x, gate_up, down, weights, _, down_bias = inputs[:6]
-    ctx.options = inputs[7:9]
-    ctx.save_for_backward(x, gate_up, down, weights, down_bias, *output[1:])
+    ctx.activation, ctx.backend, ctx.keep = inputs[7:]
+    ctx.save_for_backward(*inputs[:6], *output[1:])
 
 
 class _Experts(torch.autograd.Function):
@@ -121,14 +124,24 @@ class _Experts(torch.autograd.Function):
         return output[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _differentiate(_passes.backward, ctx, dy)
+        return _differentiate(ctx, dy)
 
 
-def _differentiate(backward: Any, ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    if not ctx.keep:
+        raise RuntimeError("this graph was traced without gradients; trace it again with them")
     needs = list(ctx.needs_input_grad[:6])
-    grads = iter(backward(dy, *ctx.saved_tensors, *ctx.options, needs))
+    *inputs, pre, table = ctx.saved_tensors
+    x, gate_up, down, weights, _, down_bias = inputs
+    # Autograd is enabled here only under `create_graph=True`.
+    if torch.is_grad_enabled() or modes.has_tangent(dy):
+        routing = Routing(table, weights.shape[0], weights.shape[1], down.shape[0])
+        grads = iter(_composite.backward(dy, inputs, routing, ctx.activation, needs))
+    else:
+        saved = x, gate_up, down, weights, down_bias, pre, table
+        backward: Any = _backward_op if modes.needs_dispatcher(dy, *saved) else _passes.backward
+        grads = iter(backward(dy, *saved, ctx.activation, ctx.backend, needs))
     return (*[next(grads) if need else None for need in needs], None, None, None, None)
 
 
@@ -159,7 +172,7 @@ def _set_up_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, 
 
 
 def _differentiate_op(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    return (None,) * 10 if dy is None else _differentiate(_backward_op, ctx, dy)
+    return (None,) * 10 if dy is None else _differentiate(ctx, dy)
 
 
 _forward_op.register_autograd(_differentiate_op, setup_context=_set_up_op)

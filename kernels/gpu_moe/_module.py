@@ -5,12 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moekit.kernels.base.torch import ops
 from moekit.kernels.base.torch.checks import check_choice
 from moekit.kernels.formats import ACTIVATIONS
 from moekit.kernels.formats.gating import activate
 from moekit.kernels.gpu_moe._checks import check_positive
 from moekit.kernels.gpu_moe._experts import moe_experts
 from moekit.kernels.gpu_moe._router import Router
+
+_LOST_LOSS = (
+    "MoE.aux_loss has no gradient under reentrant checkpointing: pass return_aux_loss=True and"
+    " return the loss from the checkpointed function, or use use_reentrant=False"
+)
 
 
 class MoE(nn.Module):
@@ -59,24 +65,42 @@ class MoE(nn.Module):
         self.aux_loss: Tensor | None = None
 
     def forward(
-        self, x: Tensor, *, return_aux_loss: bool = False
+        self, x: Tensor, *, mask: Tensor | None = None, return_aux_loss: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
         """With `return_aux_loss`, returns the loss too and leaves the attribute alone.
 
         Use that where a side effect would be lost: under reentrant or compiled checkpointing.
+        `mask` [...] is false or 0 for padding, which then stays out of the loss.
         """
-        expert_ids, routing_weights, aux_loss = self.gate(x)
+        # A subclass of Router need not take a mask.
+        routes = self.gate(x) if mask is None else self.gate(x, mask=mask)
+        expert_ids, routing_weights, aux_loss = routes
         y: Tensor = self.experts(x, expert_ids, routing_weights)
         if self.shared_experts is not None:
             y = y + self.shared_experts(x).to(y.dtype)
         if return_aux_loss:
             return y, aux_loss
+        if self.gate.training and self.gate.aux_loss_coef and _is_in_autograd_function():
+            with torch.enable_grad():
+                aux_loss = ops.forbid_gradient(
+                    _LOST_LOSS, aux_loss, torch.empty(0, requires_grad=True)
+                )
         self.aux_loss = aux_loss
         return y
 
     def __getstate__(self) -> dict[str, Any]:
         # A tensor inside an autograd graph cannot be copied.
         return {**super().__getstate__(), "aux_loss": None}
+
+
+def _is_in_autograd_function() -> bool:
+    """Its forward pass, unlike `torch.no_grad`, turns off forward mode as well."""
+    return not (
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or torch._C._is_fwd_grad_enabled()
+        or torch.is_inference_mode_enabled()
+    )
 
 
 class _Experts(nn.Module):

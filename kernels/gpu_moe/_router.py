@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moekit.kernels.base.torch.checks import check_choice, check_tensor
-from moekit.kernels.gpu_moe._checks import check_positive
+from moekit.kernels.gpu_moe._checks import check_like, check_positive
 
 _SCORINGS = ("softmax", "topk_softmax", "sigmoid")
 # DeepSeek-V3 scores a group by its two best experts.
@@ -81,10 +81,13 @@ class Router(nn.Module):
             if bias is not None:
                 nn.init.zeros_(bias)
 
-    def forward(self, x: Tensor) -> Routes:
+    def forward(self, x: Tensor, *, mask: Tensor | None = None) -> Routes:
+        """`mask` [...] is false or 0 for padding, which is routed but left out of the loss."""
         check_tensor("x", x)
         if x.shape[-1:] != (self.hidden_size,):
             raise ValueError(f"x must be [...,{self.hidden_size}], got {list(x.shape)}")
+        if mask is not None:
+            _check_mask(mask, x)
         if self.scoring == "sigmoid":
             scores = self._float32_logits(x).sigmoid()
             ids = self._biased(scores.detach()).topk(self.top_k).indices
@@ -99,7 +102,7 @@ class Router(nn.Module):
             weights = weights - weights.detach() + 1 if self.top_k == 1 else _normalized(weights)
         if self.scale != 1:
             weights = weights * self.scale
-        return Routes(ids, weights, self._balancing_loss(scores, ids))
+        return Routes(ids, weights, self._balancing_loss(scores, ids, mask))
 
     def _float32_logits(self, x: Tensor) -> Tensor:
         """The selection bias moves in steps that a 16-bit logit would hide."""
@@ -120,14 +123,20 @@ class Router(nn.Module):
         closed = closed.scatter(-1, votes.topk(self.top_groups).indices, False)
         return groups.masked_fill(closed[..., None], -math.inf).flatten(-2)
 
-    def _balancing_loss(self, scores: Tensor, ids: Tensor) -> Tensor:
+    def _balancing_loss(self, scores: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor:
         if not (self.training and self.aux_loss_coef):
             return scores.new_zeros(())
         shares = _normalized(scores) if self.scoring == "sigmoid" else scores
-        shares, ids = shares.reshape(-1, self.num_experts), ids.flatten()
+        tokens: Tensor | int
+        if mask is None:
+            votes, tokens = torch.ones_like(ids), max(ids.numel() // self.top_k, 1)
+        else:
+            is_token = mask[..., None] != 0
+            shares, votes = shares.where(is_token, 0), is_token.expand_as(ids).long()
+            tokens = is_token.sum().clamp(min=1)
+        shares = shares.reshape(-1, self.num_experts)
         # Not bincount, which waits for the GPU to learn the size of its result.
-        counts = ids.new_zeros(self.num_experts).scatter_add(0, ids, torch.ones_like(ids))
-        tokens = max(shares.shape[0], 1)
+        counts = ids.new_zeros(self.num_experts).scatter_add(0, ids.flatten(), votes.flatten())
         return (
             (counts / tokens * shares.sum(0)).sum() / tokens * self.num_experts * self.aux_loss_coef
         )
@@ -143,6 +152,16 @@ class Router(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.num_experts}, top_k={self.top_k}, {self.scoring}"
+
+
+def _check_mask(mask: Tensor, x: Tensor) -> None:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a tensor, got {type(mask).__name__}")
+    check_like("mask", mask, x.shape[:-1], x.device)
+    if mask.is_floating_point():
+        # An additive attention mask is 0 for the tokens, so it would keep only the padding.
+        is_binary = ((mask == 0) | (mask == 1)).all()
+        torch._assert_async(is_binary, "a float mask must be 1 for a token and 0 for padding")
 
 
 def _normalized(scores: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ def sort(expert_ids: Tensor, num_experts: int) -> Routing:
     num_tokens, top_k = expert_ids.shape
     slots = num_tokens * top_k
     if not _is_native(expert_ids) or num_experts > _MAX_NATIVE_EXPERTS:
-        return Routing(_sort_with_torch(expert_ids, num_experts), num_tokens, top_k, num_experts)
+        return sort_with_torch(expert_ids, num_experts)
     ids = expert_ids.contiguous()
     table = ids.new_empty(table_size(slots, num_experts), dtype=torch.int32)
     scratch = table.new_empty(_MAX_BLOCKS * (num_experts + 1)) if slots > _ONE_BLOCK_SLOTS else None
@@ -81,7 +81,7 @@ def sort(expert_ids: Tensor, num_experts: int) -> Routing:
     return Routing(table, num_tokens, top_k, num_experts)
 
 
-def _sort_with_torch(expert_ids: Tensor, num_experts: int) -> Tensor:
+def sort_with_torch(expert_ids: Tensor, num_experts: int) -> Routing:
     ids = expert_ids.flatten()
     if ids.is_cpu and (wrong := ids[(ids < -1) | (ids > num_experts)]).numel():
         raise ValueError(f"expert_ids must be from -1 to {num_experts}, got {int(wrong[0])}")
@@ -89,7 +89,8 @@ def _sort_with_torch(expert_ids: Tensor, num_experts: int) -> Tensor:
     inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
     offsets = torch.searchsorted(keys, torch.arange(num_experts + 1, device=ids.device))
     tokens = order // expert_ids.shape[1]
-    return torch.cat([order, inverse, tokens, offsets, offsets.diff(), order.new_zeros(1)]).int()
+    table = torch.cat([order, inverse, tokens, offsets, offsets.diff(), order.new_zeros(1)]).int()
+    return Routing(table, expert_ids.shape[0], expert_ids.shape[1], num_experts)
 
 
 def _launch(name: str, x: Tensor, rows: Tensor, by_slot: Tensor | None, routing: Routing) -> None:

@@ -137,10 +137,36 @@ class ModuleSuite:
 
         assert all(map(torch.equal, gradients(layer, checkpointed, x), gradients(layer, layer, x)))
 
+    def test_the_attribute_cannot_lose_its_gradient_in_silence(self):
+        layer, x = self.layer(), self.tokens(33).requires_grad_()
+        expected = layer(x, return_aux_loss=True)[1]
+        y = checkpoint(layer, x, use_reentrant=True)
+        assert layer.aux_loss == expected
+        with pytest.raises(RuntimeError, match="return_aux_loss"):
+            (y.sum() + layer.aux_loss).backward()
+        with torch.no_grad():
+            layer(x)
+        assert not layer.aux_loss.requires_grad
+
+    @every_router
+    @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+    def test_padding_stays_out_of_the_loss(self, options, dtype):
+        layer = MoE(64, 64, 12, 3, router=Router(64, 12, 3, **options), device=self.device)
+        x, mask = self.tokens(3, 11).float(), torch.rand(3, 11, device=self.device) < 0.5
+        y, loss = layer(x, mask=mask.to(dtype), return_aux_loss=True)
+        expected = layer.gate(x[mask]).aux_loss
+        assert torch.equal(y, layer(x)) and not torch.isclose(layer.aux_loss, expected)
+        torch.testing.assert_close(loss, expected)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(value, layer.gate.weight) for value in (loss, expected))
+        )
+        assert layer.gate(x, mask=torch.zeros_like(mask)).aux_loss == 0
+
     def test_compiles_whole(self):
         router = Router(64, 12, 3, **ROUTERS["deepseek"])
         layer, x = self.layer(12, 3, router=router), self.tokens(3, 11)
-        y = torch.compile(layer, fullgraph=True, backend=self.compiler)(x)
+        mask = torch.ones(3, 11, device=self.device)
+        y = torch.compile(layer, fullgraph=True, backend=self.compiler)(x, mask=mask)
         (y.float().square().mean() + layer.aux_loss).backward()
         compiled = [parameter.grad.clone() for parameter in layer.parameters()]
         for actual, expected in zip(compiled, gradients(layer, layer, x), strict=True):

@@ -8,6 +8,7 @@ from moekit.golden import loader
 from moekit.golden.gpu_moe import with_gradients
 from moekit.kernels import dispatch, moe_experts
 from tests.gpu_moe import suites
+from tests.gpu_moe.autograd_suite import AutogradSuite
 from tests.gpu_moe.layers import assert_same_bits, infer, random_layer, to_tensors, train
 
 
@@ -106,8 +107,5 @@ def test_bad_arguments_of_a_plan_are_named(tensors):
         plan.combine(torch.ones(10, 4), torch.ones(10))
 
 
-def test_a_second_derivative_is_refused(tensors):
-    x = tensors["x"].requires_grad_()
-    (grad,) = torch.autograd.grad(infer(tensors).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
+class TestAutograd(AutogradSuite):
+    pass

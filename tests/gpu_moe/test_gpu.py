@@ -10,7 +10,7 @@ from moekit.golden.gpu_moe import CASES, sort_slots, with_gradients
 from moekit.kernels import Router, dispatch, moe_experts
 from moekit.kernels.gpu_moe.cuda import _library
 from moekit.kernels.gpu_moe.cuda._library import LIBRARY
-from tests.gpu_moe import layers, module_suite, suites
+from tests.gpu_moe import autograd_suite, layers, module_suite, suites
 from tests.gpu_moe.layers import assert_right, assert_same_bits, infer, random_layer, train
 
 pytestmark = pytest.mark.gpu
@@ -42,6 +42,10 @@ def no_syncs():
 def test_the_cuda_library_is_built():
     assert LIBRARY.is_built(), "without it, the tests below would only try the fallbacks"
     assert LIBRARY.query("probe", 0).arch >= 80
+
+
+class TestAutograd(autograd_suite.AutogradSuite):
+    device, dtype = "cuda", BF16
 
 
 @needs_hopper

@@ -58,3 +58,16 @@ def test_builds_on_the_meta_device():
     layer.load_state_dict(source.state_dict(), assign=True)
     x = torch.randn(3, 8)
     assert torch.equal(layer(x), source(x))
+
+
+@pytest.mark.parametrize(
+    ("mask", "error", "message"),
+    [
+        (torch.ones(3), ValueError, r"mask must have shape \[2, 3\]"),
+        ([1, 1], TypeError, "mask must be a tensor"),
+        (torch.tensor([[0, 0, -torch.inf]] * 2), RuntimeError, "1 for a token and 0 for padding"),
+    ],
+)
+def test_a_bad_mask_is_named(mask, error, message):
+    with pytest.raises(error, match=message):
+        MoE(8, 8, 4, 2)(torch.ones(2, 3, 8), mask=mask)
