@@ -5,7 +5,7 @@ Starts --ranks local ranks on loopback or, under torchrun, joins its ranks. --mo
   sweep     time, bytes on the wire and error, by size
   layer     the expert-parallel layer
   kernels   the fused passes alone, against the memory's bandwidth
-  training  a small DDP run with and without the compression hook
+  training  a small DDP run with and without the compression hook and error feedback
   model     the cost model's prediction for 8 to 256 ranks
 """
 

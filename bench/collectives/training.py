@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,9 @@ _LOSS_MARGIN = 0.05
 
 class Run(NamedTuple):
     losses: list[float]  # On held-out data: before the first step, and after each.
+    # After each step: the norm of all errors in the averaged gradients so far, summed as vectors,
+    # over that of the first gradient.
+    drifts: list[float]
     checksum: int  # Of the final weights.
 
 
@@ -46,13 +50,25 @@ def fit(
 
     torch.manual_seed(1 + dist.get_rank(group))
     losses = [loss(student, held_out).item()]
+    # Gradients add up in the weights, so it is the sum of their errors that moves the weights.
+    errors, first_norm, drifts = torch.zeros((), dtype=torch.float64), None, [0.0]
     for x in torch.randn(steps, _BATCH, _INPUTS).to(device):
+        exact = _flat(torch.autograd.grad(loss(student, x), list(student.parameters())))
+        dist.all_reduce(exact, group=group)
+        exact /= dist.get_world_size(group)
         optimizer.zero_grad()
         loss(model, x).backward()
+        errors = errors + _flat(parameter.grad for parameter in student.parameters()) - exact
+        first_norm = first_norm or exact.norm().item()
+        drifts.append(errors.norm().item() / first_norm)
         optimizer.step()
         losses.append(loss(student, held_out).item())
     weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
-    return Run(losses, zlib.crc32(weights.numpy().data))
+    return Run(losses, drifts, zlib.crc32(weights.numpy().data))
+
+
+def _flat(gradients: Iterable[Any]) -> torch.Tensor:
+    return nn.utils.parameters_to_vector(gradients).double()
 
 
 def run(ranks: Ranks, formats: list[str]) -> None:
@@ -71,15 +87,19 @@ def run(ranks: Ranks, formats: list[str]) -> None:
             problem = "the ranks' weights differ"
         elif not excess < _LOSS_MARGIN:
             problem = f"the loss ends {excess:.0%} above the uncompressed run's"
-        return Verdict(abs(excess), problem, extra={"wire_bytes": None, "losses": losses})
+        extra = {"wire_bytes": None, "losses": losses, "drifts": runs[0].drifts[::_REPORT_EVERY]}
+        return Verdict(abs(excess), problem, extra=extra)
 
-    def loss_at(step: int) -> tables.Column:
-        return tables.column(lambda record: record["losses"][step // _REPORT_EVERY], "{:.4e}")
+    def at(series: str, step: int, style: str) -> tables.Column:
+        return tables.column(lambda record: record[series][step // _REPORT_EVERY], style)
 
     runs = [
         Implementation(name, functools.partial(check, hook), case=ranks.case)
         for name, hook in hooks.items()
     ]
     ranks.run({"mode": "training", "steps": _STEPS}, runs)
-    figures = {f"step {step}": loss_at(step) for step in range(0, _STEPS + 1, _REPORT_EVERY)}
-    ranks.show("held-out loss", {"gradients": tables.column("implementation")}, figures)
+    steps = range(0, _STEPS + 1, _REPORT_EVERY)
+    figures = {f"loss, step {step}": at("losses", step, "{:.4e}") for step in (0, _STEPS)}
+    figures |= {f"drift, step {step}": at("drifts", step, "{:.1e}") for step in steps[1:]}
+    title = "held-out loss; drift is the summed error of the gradients, over the first gradient"
+    ranks.show(title, {"gradients": tables.column("implementation")}, figures)

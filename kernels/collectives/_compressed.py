@@ -6,11 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.base.torch.checks import check_choice
 from moekit.kernels.collectives import _handshake, codec, planning
 from moekit.kernels.collectives._handshake import Channel
 from moekit.kernels.collectives._link import Link, find_group, group_name
 from moekit.kernels.collectives.wire_formats import DENSE_TYPES, FORMATS, Format
+
+_NO_GRADIENT = "compressed_all_reduce has no gradient; detach its input"
 
 
 def compressed_all_reduce(
@@ -27,19 +30,34 @@ def compressed_all_reduce(
     """Sums a float tensor over the ranks, sending 8.25 bits a value. All get the same bits.
 
     Args:
-        x: any shape, on the CPU or a CUDA device. No gradient flows through the result.
+        x: any shape, on the CPU or a CUDA device. A backward pass through the result raises.
         format: "int8", "fp8" or "fp8_e5m2" in groups of 128; "mxfp8" or "mxfp8_e5m2".
         op: "sum" or "mean".
         out: receives the result. It may be `x`.
         algorithm: "gather", "slices", or "auto" to choose by size and rank count.
         timeout: seconds to wait for a peer. None leaves it to the group's own time-out.
-        check: first make sure that all ranks pass the same shape, dtype and options.
+        check: first make sure that all ranks pass the same shape, dtype and options. Over gloo,
+            CPU tensors are always checked.
     """
-    if torch.compiler.is_compiling():
+    if modes.is_intercepted():
         name = group_name(group)
-        result: Tensor = _traced(x.detach(), format, name, op, algorithm, timeout, check)
-        return result if out is None else out.copy_(result)
-    return all_reduce(Link(group, timeout), x, format, op, out, algorithm, check)
+        y: Tensor = torch.ops.moekit.compressed_all_reduce(
+            x, format, name, op, algorithm, timeout, check, out
+        )
+        if out is None:
+            return y
+        if _is_parameter(out):
+            out.detach().copy_(y.detach())
+            return out
+        return out.copy_(y)
+    y = all_reduce(Link(group, timeout), x, format, op, out, algorithm, check)
+    return y if _is_parameter(y) else ops.forbid_gradient(_NO_GRADIENT, y, x, y)
+
+
+def _is_parameter(out: Tensor) -> bool:
+    """A leaf that requires a gradient, or a view of one, is given new values and stays a leaf."""
+    base = out if out._base is None else out._base
+    return base.requires_grad and base.is_leaf
 
 
 def all_reduce(
@@ -53,9 +71,11 @@ def all_reduce(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`residual`, flat and float32, is added to `x` and then holds what this rank's sends lost."""
+    check = check or link.is_direct(x)  # There the header travels with the data, at no cost.
     with _handshake.shared_refusal(link, x, enabled=check):
         _check_arguments(link, x, format, op, out, algorithm)
     call = f"compressed_all_reduce({_handshake.describe(x)}, {format}, {op}, {algorithm})"
+    call += "" if residual is None else " with error feedback"
     dtype = x.dtype if x.dtype in DENSE_TYPES else torch.float32
     source = x.detach().to(dtype).resolve_neg().contiguous().view(-1)
     direct = out is not None and _can_write(out, source)
@@ -82,7 +102,7 @@ def all_reduce(
         for chunk in plan.chunks()
     )
     if out is None:
-        return result.view(x.shape).to(x.dtype)
+        return ops.reshape_result(result, x.shape).to(x.dtype)
     if direct:
         torch.autograd.graph.increment_version(out)
     else:
@@ -165,12 +185,26 @@ def _slices(
     codec.dequantize(format, packets, out, width, factor=factor)
 
 
-@torch.library.custom_op("moekit::compressed_all_reduce", mutates_args=())
-def _traced(
-    x: Tensor, format: str, group: str, op: str, algorithm: str, timeout: float | None, check: bool
+def _run_op(
+    x: Tensor,
+    format: str,
+    group: str,
+    op: str,
+    algorithm: str,
+    timeout: float | None,
+    check: bool,
+    like: Tensor | None,
 ) -> Tensor:
-    link = Link(find_group(group), timeout)
-    return all_reduce(link, x, format, op, None, algorithm, check)
+    """`like` is the caller's `out`. It is not written here, but a bad one is refused."""
+    out = None if like is None else like.new_empty(like.shape)
+    return all_reduce(Link(find_group(group), timeout), x, format, op, out, algorithm, check)
 
 
-_traced.register_fake(lambda x, *_: x.new_empty(x.shape))
+ops.define_function(
+    "compressed_all_reduce(Tensor x, str format, str group, str op, str algorithm, float? timeout,"
+    " bool check, Tensor? like) -> Tensor",
+    _run_op,
+    lambda x, *rest: x.new_empty((x if rest[-1] is None else rest[-1]).shape),
+    _NO_GRADIENT,
+    ordered=True,
+)

@@ -1,65 +1,35 @@
 """An expert layer whose experts are spread over the ranks of a process group."""
 
+import collections
 import functools
 import itertools
 import operator
-import sys
-from collections.abc import Sequence
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from moekit.kernels.collectives import _handshake
+from moekit.kernels.base.torch import modes, ops
+from moekit.kernels.base.torch.checks import check_integer
+from moekit.kernels.collectives import _handshake, _local_experts
 from moekit.kernels.collectives._link import Link
-from moekit.kernels.collectives._token_exchange import Combine, Dispatch, Route
+from moekit.kernels.collectives._token_exchange import NO_FORWARD_MODE, Combine, Dispatch, Route
 from moekit.kernels.collectives.wire_formats import DENSE_TYPES, find_format
+from moekit.kernels.formats import ACTIVATIONS
 
-# What a rank tells the others about gradients.
+# What a rank tells the others in a call, in the low bits of its flags.
 _GRAD_MODE, _INPUTS_NEED_GRAD, _EXPERTS_NEED_GRAD = 1, 2, 4
+# And when a layer is built. The bits above this one hold an index into `_ACTIVATIONS`.
 _INFERENCE_ONLY = 1
+_ACTIVATIONS = (None, *ACTIVATIONS)
+# Above both is the number of the call or of the layer. All ranks adopt rank 0's.
+_NUMBER = 1 << 16
+_LAYERS_BUILT: collections.Counter[str] = collections.Counter()
 
-
-class _Weights(nn.Module):
-    """Serves `moe_experts`. Plain tensors become buffers, through which gradients still flow."""
-
-    gate_up: Tensor
-    down: Tensor
-    gate_up_bias: Tensor | None
-    down_bias: Tensor | None
-
-    def __init__(self, tensors: Sequence[Tensor | None], activation: str) -> None:
-        from moekit.kernels.gpu_moe import moe_experts
-
-        super().__init__()
-        if len(tensors) not in (2, 4) or not all(
-            isinstance(tensor, Tensor) and tensor.dim() == 3 for tensor in tensors[:2]
-        ):
-            raise TypeError(
-                "local_experts must be (gate_up [E,2I,H], down [E,H,I]), optionally followed by"
-                " both biases"
-            )
-        names = "gate_up", "down", "gate_up_bias", "down_bias"
-        for name, tensor in itertools.zip_longest(names, tensors):
-            if isinstance(tensor, nn.Parameter):
-                self.register_parameter(name, tensor)
-            else:
-                self.register_buffer(name, tensor)
-        self.num_experts, self.hidden_size = self.down.shape[:2]
-        self.activation = activation
-        self._moe_experts = moe_experts
-
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        biases = {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
-        options: dict[str, Any] = {"activation": self.activation, **biases}
-        return self._moe_experts(x, self.gate_up, self.down, ids, weights, **options)
-
-
-def _is_cpu_experts(experts: object) -> bool:
-    # Whoever made one has imported the package, and other users need not.
-    package = sys.modules.get("moekit.kernels.cpu_moe")
-    return package is not None and isinstance(experts, package.CpuExperts)
+_NO_GRADIENT = "ExpertParallelMoE over CpuExperts has no gradient; give it the weights as tensors"
 
 
 class ExpertParallelMoE(nn.Module):
@@ -91,21 +61,40 @@ class ExpertParallelMoE(nn.Module):
     ) -> None:
         super().__init__()
         self._link = link = Link(group, timeout)
+        self._ranks = dist.get_process_group_ranks(link.group)
         with _handshake.shared_refusal(link, None):
+            self.num_experts = check_integer("num_experts", num_experts, 1)
             self._dispatch_format = None if format is None else find_format(format)
             self._combine_format = self._dispatch_format if quantize_combine else None
-            self.local_experts = _as_experts(local_experts, activation)
-        held = 0 if self.local_experts is None else self.local_experts.num_experts
-        self._name = f"ExpertParallelMoE({num_experts} experts, {format}, {quantize_combine=})"
-        flags = _INFERENCE_ONLY * _is_cpu_experts(local_experts)
-        headers = _handshake.agree(link, self._name, None, [held] * link.size, flags)
-        shares = [header.number for header in headers]
-        if sum(shares) != num_experts or num_experts < 1:
-            raise ValueError(f"num_experts is {num_experts}, but the ranks hold {shares}")
-        self.num_experts = num_experts
-        self._bounds = [0, *itertools.accumulate(shares)]
+            self.local_experts = _local_experts.as_experts(local_experts, activation, self._ranks)
+        self._agree(
+            f"ExpertParallelMoE({self.num_experts} experts, {format},"
+            f" quantize_combine={bool(quantize_combine)})"
+        )
         self._tables_on: dict[torch.device, tuple[Tensor, Tensor]] = {}
-        self._inference_only = any(header.flags for header in headers)
+        self._checked_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._calls = 0
+
+    def _agree(self, name: str) -> None:
+        """Compares the ranks' settings, and learns what each holds."""
+        link, experts = self._link, self.local_experts
+        _LAYERS_BUILT[link.group.group_name] += 1
+        flags = (
+            _INFERENCE_ONLY * _local_experts.is_cpu_experts(experts)
+            + 2 * _ACTIVATIONS.index(_local_experts.activation_of(experts))
+            + _NUMBER * _LAYERS_BUILT[link.group.group_name]
+        )
+        held = 0 if experts is None else experts.num_experts
+        headers = _handshake.agree(link, name, None, [held] * link.size, flags)
+        shares = [header.number for header in headers]
+        if sum(shares) != self.num_experts:
+            raise ValueError(f"num_experts is {self.num_experts}, but the ranks hold {shares}")
+        activations = [_ACTIVATIONS[header.flags % _NUMBER // 2] for header in headers]
+        if len(set(activations) - {None}) > 1:
+            raise ValueError(f"the ranks disagree: their experts' activations are {activations}")
+        self._name = f"{name} number {headers[0].flags // _NUMBER}"
+        self._bounds = [0, *itertools.accumulate(shares)]
+        self._inference_only = any(header.flags & _INFERENCE_ONLY for header in headers)
 
     @property
     def local_range(self) -> range:
@@ -131,7 +120,11 @@ class ExpertParallelMoE(nn.Module):
             top_k = expert_ids.shape[-1]
             rows = x.reshape(-1, x.shape[-1])
             ids, weights = expert_ids.reshape(-1, top_k), routing_weights.reshape(-1, top_k)
-            return self._run(rows, ids, weights.float()).view(x.shape)
+            y = ops.reshape_result(self._run(rows, ids, weights.float()), x.shape)
+        if not self._inference_only:
+            return y
+        held = _local_experts.named_tensors(self.local_experts).values()
+        return ops.forbid_gradient(_NO_GRADIENT, y, x, routing_weights, *held)
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         owner_of, slot_of = self._tables(x.device)
@@ -139,17 +132,18 @@ class ExpertParallelMoE(nn.Module):
             ids = ids.clamp(-1, self.num_experts)  # Refusing a bad id would cost a sync.
         call = f"{self._name} on {_handshake.describe(x, ('T', x.shape[1]))}, K={ids.shape[1]}"
         route = Route(self._link, call, owner_of[ids], self._dispatch_format, self._combine_format)
-        flags = self._grad_flags(x, weights)
+        self._calls += 1
+        flags = self._grad_flags(x, weights) + _NUMBER * self._calls
         arrivals = route.dispatch(x.detach(), ids.int(), weights.detach(), flags)
-        needs = _needs_of_all(arrivals.flags)
+        needs = _needs_of_all([flags % _NUMBER for flags in arrivals.flags])
         anchor = torch.empty(0, requires_grad=True) if needs else None
         arrived, slots, arrived_weights = arrivals.x, slot_of[arrivals.ids], arrivals.weights
         if needs & _INPUTS_NEED_GRAD:
             arrived, arrived_weights = Dispatch.apply(route, arrivals, x, weights, anchor)
         outputs = self._run_experts(arrived, slots, arrived_weights.masked_fill(slots < 0, 0))
-        y: Tensor = (
-            Combine.apply(route, outputs, arrived, anchor) if needs else route.combine(outputs)
-        )
+        if not needs:
+            return route.combine(outputs)
+        y: Tensor = Combine.apply(route, arrivals.flags[0] // _NUMBER, outputs, arrived, anchor)
         return y
 
     def _run_experts(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
@@ -158,6 +152,7 @@ class ExpertParallelMoE(nn.Module):
         outputs: Tensor = self.local_experts(x, slots, weights)
         if outputs.shape != x.shape:
             raise ValueError(f"local_experts returned {list(outputs.shape)} for {list(x.shape)}")
+        modes.refuse_tangents(NO_FORWARD_MODE, outputs)
         return outputs.to(x.dtype)
 
     def _tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -176,12 +171,15 @@ class ExpertParallelMoE(nn.Module):
         # A plain callable may close over weights that need gradients.
         trainable = experts is not None
         if isinstance(experts, nn.Module):
-            tensors = itertools.chain(experts.parameters(), experts.buffers())
+            tensors = _local_experts.named_tensors(experts).values()
             trainable = any(tensor.requires_grad for tensor in tensors)
         inputs = x.requires_grad or weights.requires_grad
         return _GRAD_MODE | _INPUTS_NEED_GRAD * inputs | _EXPERTS_NEED_GRAD * trainable
 
     def _check(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        modes.refuse_tracing("ExpertParallelMoE")
+        if modes.is_transformed():
+            raise NotImplementedError(NO_FORWARD_MODE)
         for name, tensor in (("x", x), ("expert_ids", ids), ("routing_weights", weights)):
             self._link.check_tensor(name, tensor)
             if tensor.device != x.device:
@@ -199,29 +197,27 @@ class ExpertParallelMoE(nn.Module):
                 f"x {list(x.shape)}, expert_ids {list(ids.shape)} and routing_weights"
                 f" {list(weights.shape)} must be [..., H], [..., K] and [..., K]"
             )
-        hidden = getattr(self.local_experts, "hidden_size", x.shape[-1])
-        if x.shape[-1] != hidden:
-            raise ValueError(f"x has rows of {x.shape[-1]}, but the experts take {hidden}")
+        modes.refuse_tangents(NO_FORWARD_MODE, x, weights)
+        self._check_experts(x)
         if x.is_cpu and ids.numel():
             lowest, highest = map(int, ids.aminmax())
             if lowest < -1 or highest > self.num_experts:
                 bad = lowest if lowest < -1 else highest
                 raise ValueError(f"expert_ids must be from -1 to {self.num_experts}, got {bad}")
 
-
-def _as_experts(experts: Any, activation: str | None) -> Any:
-    if isinstance(experts, tuple | list):
-        return _Weights(experts, activation or "silu")
-    if activation is not None and experts is not None:
-        raise ValueError("activation applies only to experts that are given as tensors")
-    if experts is None or (
-        callable(experts) and type(getattr(experts, "num_experts", None)) is int
-    ):
-        return experts
-    raise TypeError(
-        "local_experts must be a CpuExperts, (gate_up, down), a callable with num_experts, or None;"
-        f" got {type(experts).__name__}"
-    )
+    def _check_experts(self, x: Tensor) -> None:
+        experts = self.local_experts
+        hidden = getattr(experts, "hidden_size", x.shape[-1])
+        if x.shape[-1] != hidden:
+            raise ValueError(f"x has rows of {x.shape[-1]}, but the experts take {hidden}")
+        if isinstance(experts, _local_experts.Weights):
+            experts.check(x)
+        elif not x.is_cpu and _local_experts.is_cpu_experts(experts):
+            raise ValueError(f"x is on {x.device}, but the experts are on the CPU")
+        ddp = DistributedDataParallel._get_active_ddp_module()
+        if ddp is not None and ddp not in self._checked_wrappers:
+            _local_experts.check_not_replicated(experts, ddp, self._ranks)
+            self._checked_wrappers.add(ddp)
 
 
 def _needs_of_all(flags: list[int]) -> int:

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moekit.kernels.base.torch import modes
 from moekit.kernels.collectives import planning
-from moekit.kernels.collectives._link import Link, Wait
+from moekit.kernels.collectives._link import Link, Wait, background
 from moekit.kernels.collectives.wire_formats import new_packets, packet_bytes
 
 # Change it with the packets' layout or the plan.
@@ -54,7 +55,7 @@ def agree(
     Also sends `numbers[r]` and `flags` to each rank r, and returns what each rank sent here.
     """
     outgoing = [_pack(call, False, number, flags) for number in numbers or [0] * link.size]
-    return _check_agreement(_exchange(link, outgoing, beside))
+    return _check_agreement(_exchange(link, outgoing, link.control_device(beside)))
 
 
 def agree_and_send(
@@ -103,10 +104,16 @@ def agree_and_send(
 def shared_refusal(link: Link, beside: object, *, enabled: bool = True) -> Iterator[None]:
     """Surrounds a rank's own checks. If one fails, the others' handshakes fail too."""
     try:
+        link.check_timeout()
         yield
-    except (TypeError, ValueError) as error:
+    except Exception as error:
         if enabled:
-            _exchange(link, [_pack(str(error), True)] * link.size, beside)
+            refusal = link, [_pack(str(error), True)] * link.size, link.control_device(beside)
+            if modes.is_intercepted():
+                # A tracer or transform would fail on the exchange, but sees only this thread.
+                background("refusal").submit(_exchange, *refusal).result()
+            else:
+                _exchange(*refusal)
         raise
 
 
@@ -204,9 +211,9 @@ def _unpack(link: Link, rows: Tensor, own: bytes) -> list[Header]:
     ]
 
 
-def _exchange(link: Link, outgoing: list[bytes], beside: object) -> list[Header]:
+def _exchange(link: Link, outgoing: list[bytes], device: torch.device) -> list[Header]:
     send = torch.frombuffer(bytearray().join(outgoing), dtype=torch.uint8).view(link.size, -1)
-    send = send.to(link.control_device(beside))
+    send = send.to(device)
     if link.is_direct(send):
         receive = _scratch(link)[0]
         link.exchange(send.unbind(), receive.unbind(), opening=True)()

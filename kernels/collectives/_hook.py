@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from moekit.kernels.collectives import _handshake
 from moekit.kernels.collectives._compressed import all_reduce
 from moekit.kernels.collectives._link import HOOK_TAG, Link, background
 from moekit.kernels.collectives.wire_formats import find_format
@@ -53,8 +54,17 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
+def _average_sparse(link: Link, gradient: Tensor) -> Future[Tensor]:
+    """Uncompressed, as DDP does it, since each rank has values for other rows."""
+    work = dist.all_reduce(gradient.div_(link.size), group=link.group, async_op=True)
+    averaged: Future[Tensor] = work.get_future().then(lambda summed: summed.value()[0])
+    return averaged
+
+
 def _hook(state: _State, bucket: dist.GradBucket) -> Future[Tensor]:
     """Averages off the backward pass's thread or stream, so that the two overlap."""
+    if bucket.buffer().is_sparse:
+        return _average_sparse(state.link, bucket.buffer())
     device = bucket.buffer().device
     if device.type == "cuda":
         stream = _side_stream(device)
@@ -81,7 +91,16 @@ def compression_hook(
     """Returns the state and hook for `model.register_comm_hook(*compression_hook())`.
 
     Gradients are averaged by `compressed_all_reduce`. With `error_feedback`, what quantising loses
-    in one step is added to the next, which takes four bytes a parameter. Make one for each model.
+    in one step is added to the next, which takes four bytes a parameter. Every rank of the group
+    makes one for each model.
     """
-    find_format(format)
-    return _State(Link(group, timeout, HOOK_TAG), format, error_feedback), _hook
+    if not dist.is_initialized():
+        find_format(format)
+    link = Link(group, timeout, HOOK_TAG)
+    # NCCL needs this rank's GPU, which only the first bucket tells. The ranks compare there too.
+    with _handshake.shared_refusal(link, None, enabled=link.serves_cpu):
+        find_format(format)
+    if link.serves_cpu:
+        call = f"compression_hook({format}, error_feedback={bool(error_feedback)})"
+        _handshake.agree(link, call, None)
+    return _State(link, format, error_feedback), _hook

@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import math
 import os
 import time
 import weakref
@@ -21,6 +20,8 @@ HOOK_TAG = CALL_TAG + 2
 # gloo copies a message into the socket on the thread that sends it. From this size on, another
 # thread does that, and the caller goes on computing.
 _HAND_OFF_BYTES = 1 << 17
+
+_LONGEST_TIMEOUT = 1e9
 
 # Renamed in torch 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -44,11 +45,6 @@ def background(job: str) -> ThreadPoolExecutor:
 def _executor(job: str, process: int) -> ThreadPoolExecutor:
     """By process, since a forked child lacks its parent's threads."""
     return ThreadPoolExecutor(1, thread_name_prefix=f"moekit-{job}")
-
-
-def check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
-        raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout!r}")
 
 
 def group_name(group: dist.ProcessGroup | None) -> str:
@@ -76,7 +72,6 @@ class Link:
         self.group: Any = dist.group.WORLD if group is None else group
         if not isinstance(self.group, dist.ProcessGroup):
             raise ValueError(f"group must be a process group that holds this rank, got {group!r}")
-        check_timeout(timeout)
         self.rank: int = self.group.rank()
         self.size: int = self.group.size()
         self._backends = _backends(dist.get_backend_config(self.group))
@@ -84,8 +79,23 @@ class Link:
         # Weak, or a finished exchange's tensors would live as long as this link.
         self._handed_off: Callable[[], Future[Any] | None] = lambda: None
         self.identity = self.group.group_name, tag
-        # torch counts in milliseconds, and takes 0 for no limit.
-        self._timeout = None if timeout is None else datetime.timedelta(seconds=max(timeout, 1e-3))
+        self._seconds = timeout
+        self._timeout: datetime.timedelta | None = None
+        # `check_timeout` refuses a bad one later, when this link can tell the other ranks.
+        if isinstance(timeout, int | float) and 0 < timeout <= _LONGEST_TIMEOUT:
+            # torch counts in milliseconds, and takes 0 for no limit.
+            self._timeout = datetime.timedelta(seconds=max(timeout, 1e-3))
+
+    def check_timeout(self) -> None:
+        if self._seconds is not None and self._timeout is None:
+            raise ValueError(
+                f"timeout must be a positive number of seconds, at most {_LONGEST_TIMEOUT:.0e}, or"
+                f" None; got {self._seconds!r}"
+            )
+
+    @property
+    def serves_cpu(self) -> bool:
+        return "cpu" in self._backends
 
     def check_tensor(self, name: str, tensor: object) -> None:
         if (
@@ -101,7 +111,7 @@ class Link:
 
     def control_device(self, beside: object) -> torch.device:
         """Where small messages for the host should be, given a tensor of the call."""
-        if "cpu" in self._backends:
+        if self.serves_cpu:
             return torch.device("cpu")
         if isinstance(beside, Tensor) and beside.is_cuda:
             return beside.device
@@ -128,8 +138,8 @@ class Link:
         receives = rows.unbind()
         return self.exchange([receives[self.rank]] * self.size, receives)
 
-    def is_direct(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu and self._backends["cpu"] == "gloo"
+    def is_direct(self, tensor: object) -> bool:
+        return isinstance(tensor, Tensor) and tensor.is_cpu and self._backends.get("cpu") == "gloo"
 
     def exchange(
         self,

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.base.torch.checks import check_choice
 from moekit.kernels.collectives import _handshake, codec, planning
 from moekit.kernels.collectives._handshake import Channel
@@ -19,6 +20,8 @@ from moekit.kernels.collectives.wire_formats import (
     Format,
     round_up,
 )
+
+_NO_GRADIENT = "quant_all_reduce has no gradient; detach its inputs"
 
 
 def quant_all_reduce(
@@ -43,14 +46,28 @@ def quant_all_reduce(
         algorithm: "gather", "slices", or "auto" to choose by size and rank count. The bits of the
             result do not depend on it.
         timeout: seconds to wait for a peer. None leaves it to the group's own time-out.
-        check: first make sure that all ranks pass the same shapes, dtypes and options.
+        check: first make sure that all ranks pass the same shapes, dtypes and options. Over gloo,
+            CPU tensors are always checked.
     """
-    x = x_quantised
-    if torch.compiler.is_compiling():
-        name = group_name(group)
-        traced: Tensor = _traced(x, scales, op, out_dtype, name, algorithm, timeout, check)
-        return traced
-    link = Link(group, timeout)
+    if modes.is_intercepted():
+        y: Tensor = torch.ops.moekit.quant_all_reduce(
+            x_quantised, scales, op, out_dtype, group_name(group), algorithm, timeout, check
+        )
+        return y
+    y = _all_reduce(Link(group, timeout), x_quantised, scales, op, out_dtype, algorithm, check)
+    return ops.forbid_gradient(_NO_GRADIENT, y, x_quantised, scales)
+
+
+def _all_reduce(
+    link: Link,
+    x: Tensor,
+    scales: Tensor,
+    op: str,
+    out_dtype: torch.dtype,
+    algorithm: str,
+    check: bool,
+) -> Tensor:
+    check = check or link.is_direct(x)  # There the header travels with the data, at no cost.
     with _handshake.shared_refusal(link, x, enabled=check):
         format = _format_of(link, x, scales)
         check_choice("op", op, OPS)
@@ -81,7 +98,7 @@ def quant_all_reduce(
         )
         for chunk in plan.chunks()
     )
-    return out[:count].view(x.shape)
+    return ops.reshape_result(out[:count], x.shape)
 
 
 def _format_of(link: Link, x: Tensor, scales: Tensor) -> Format:
@@ -174,8 +191,7 @@ def _slices(
     wait()
 
 
-@torch.library.custom_op("moekit::quant_all_reduce", mutates_args=())
-def _traced(
+def _run_op(
     x: Tensor,
     scales: Tensor,
     op: str,
@@ -185,10 +201,15 @@ def _traced(
     timeout: float | None,
     check: bool,
 ) -> Tensor:
-    members = find_group(group)
-    return quant_all_reduce(
-        x, scales, op, out_dtype, members, algorithm=algorithm, timeout=timeout, check=check
-    )
+    link = Link(find_group(group), timeout)
+    return _all_reduce(link, x, scales, op, out_dtype, algorithm, check)
 
 
-_traced.register_fake(lambda x, scales, op, out_dtype, *_: x.new_empty(x.shape, dtype=out_dtype))
+ops.define_function(
+    "quant_all_reduce(Tensor x, Tensor scales, str op, ScalarType out_dtype, str group,"
+    " str algorithm, float? timeout, bool check) -> Tensor",
+    _run_op,
+    lambda x, scales, op, out_dtype, *_: x.new_empty(x.shape, dtype=out_dtype),
+    _NO_GRADIENT,
+    ordered=True,
+)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from moekit.kernels.base.torch import modes
 from moekit.kernels.collectives import _handshake, codec
 from moekit.kernels.collectives._link import Link, Wait
 from moekit.kernels.collectives.wire_formats import Format, new_packets
+
+NO_FORWARD_MODE = "ExpertParallelMoE has no forward-mode derivative and no torch.func rules"
 
 
 class Received(NamedTuple):
@@ -69,8 +71,14 @@ class Route:
     def dispatch_backward(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return self.combine(x), self._return_and_sum(weights, None)
 
-    def combine_backward(self, y: Tensor) -> Tensor:
-        _handshake.agree(self._link, f"backward of {self._call}", y)
+    def combine_backward(self, y: Tensor, number: int) -> Tensor:
+        """`number` tells this call of the layer from its others."""
+        with _handshake.shared_refusal(self._link, y):
+            modes.refuse_tangents(NO_FORWARD_MODE, y)
+            # The ranks' second-order graphs would differ, and so would their exchanges.
+            if torch.is_grad_enabled():
+                raise RuntimeError("ExpertParallelMoE has no second derivative (create_graph=True)")
+        _handshake.agree(self._link, f"backward of call {number} of {self._call}", y)
         rows = _encode(y, self._dispatch_format).index_select(0, self._tokens)
         rows, wait = self._start(rows, self._sent, self._received)
         wait()
@@ -99,7 +107,8 @@ class Route:
 
 def _bytes(rows: Tensor) -> Tensor:
     # A contiguous tensor may still have any stride along an axis of one element.
-    return rows.contiguous().as_strided(rows.shape, (rows.shape[1], 1)).view(torch.uint8)
+    rows = rows.resolve_neg().contiguous()
+    return rows.as_strided(rows.shape, (rows.shape[1], 1)).view(torch.uint8)
 
 
 def _from_bytes(columns: Tensor, dtype: torch.dtype) -> Tensor:
@@ -107,6 +116,7 @@ def _from_bytes(columns: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _encode(rows: Tensor, format: Format | None) -> Tensor:
+    rows = rows.resolve_neg()
     if format is None:
         return rows
     packets = new_packets(rows.shape[0], rows.shape[1], rows.device)
@@ -136,7 +146,6 @@ class Dispatch(torch.autograd.Function):
         return received.x.detach(), received.weights.detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, x: Tensor, weights: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.route.dispatch_backward(x, weights), None
 
@@ -145,11 +154,16 @@ class Combine(torch.autograd.Function):
     """`arrived` and `anchor` tie the graph together on a rank whose experts did not use them."""
 
     @staticmethod
-    def forward(ctx: Any, route: Route, outputs: Tensor, arrived: Tensor, anchor: Tensor) -> Tensor:
-        ctx.route = route
+    def forward(
+        ctx: Any, route: Route, number: int, outputs: Tensor, arrived: Tensor, anchor: Tensor
+    ) -> Tensor:
+        ctx.route, ctx.number = route, number
+        # Checkpointing recomputes when a saved tensor is first read, and stops at the last one.
+        # With this one, every rank repeats both exchanges, whatever its experts have saved.
+        ctx.save_for_backward(anchor)
         return route.combine(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, y: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.route.combine_backward(y), None, None
+        _ = ctx.saved_tensors
+        return None, None, ctx.route.combine_backward(y, ctx.number), None, None

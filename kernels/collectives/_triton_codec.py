@@ -19,6 +19,8 @@ _MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 _INFINITY = tl.constexpr(0x7F800000)
 _NAN = tl.constexpr(0x7FC00000)
 _SMALLEST_NORMAL = tl.constexpr(0x00800000)
+# Ada has fp8 instructions too, but there Triton converts through fp16, which rounds twice.
+_NATIVE_FROM = (9, 0)
 
 
 class Tile(NamedTuple):
@@ -225,8 +227,8 @@ def _transcode(
 
 @functools.cache
 def _has_native_casts(device: torch.device) -> bool:
-    """fp8 instructions start at Ada. Triton's interpreter rounds fp8 and bf16 in other ways."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    """Triton's interpreter rounds fp8 and bf16 in other ways than the instructions do."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _NATIVE_FROM
 
 
 def _tile(job: "Job") -> Tile:

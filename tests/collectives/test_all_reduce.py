@@ -132,7 +132,6 @@ def _compress_into(group, algorithm):
     x = drawn(dist.get_rank(), (40, 200))
     with rank_work.settings(chunked=True):
         expected = reduce(x)
-        assert not reduce(x.clone().requires_grad_()).requires_grad
         assert same_bits(expected, reduce(x.T.contiguous().T))
         for target in (x.clone(), x.T.contiguous().T):
             assert reduce(target, target) is target and same_bits(expected, target)

@@ -147,8 +147,9 @@ def _infer(group, setup):
     assert layer.local_range == range(experts.start, experts.stop)
     x, ids, weights, _ = (t[share(setup.tokens, rank)] for t in setup.inputs())
     y = layer(x.requires_grad_(), ids, weights)
-    assert not y.requires_grad
-    return y
+    with pytest.raises(RuntimeError, match="over CpuExperts has no gradient"):
+        (x + y).sum().backward()
+    return y.detach()
 
 
 @pytest.mark.parametrize("name", ["uneven", "a rank neither has nor receives any", "eight ranks"])

@@ -13,6 +13,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moekit.kernels import (
+    CpuExperts,
     ExpertParallelMoE,
     compressed_all_reduce,
     compression_hook,
@@ -26,6 +27,7 @@ X = torch.ones(2, 256)
 CODES, SCALES = X.to(torch.int8), torch.ones(2, 2)
 EXPONENTS = torch.ones(2, 8, dtype=torch.uint8)
 IDS, WEIGHTS = torch.tensor([[0, 1], [2, 0]]), torch.ones(2, 2)
+GATE_UP, DOWN = torch.ones(1, 16, 256), torch.ones(1, 256, 8)
 
 
 def compressed(group, x=X, **options):
@@ -49,6 +51,26 @@ def layer(group, experts=Identity, total=3, x=X, ids=IDS, weights=WEIGHTS, grad=
         return moe(x, ids, weights)
 
 
+def hook(group, **options):
+    compression_hook(group=group, **options)
+
+
+def weighted(group, gate_up=GATE_UP, packed=False, **options):
+    if packed:
+        experts = CpuExperts.from_weights(*gate_up.chunk(2, dim=1), DOWN, **options)
+        return layer(group, lambda: experts)
+    return layer(group, lambda: (gate_up, DOWN), **options)
+
+
+def one_of_two_layers(group, index=0):
+    return [ExpertParallelMoE(Identity(), 3, group) for _ in range(2)][index](X, IDS, WEIGHTS)
+
+
+def backward_of_two_calls(group, index=0):
+    moe = ExpertParallelMoE(Identity(), 3, group)
+    [moe(X, IDS, WEIGHTS) for _ in range(2)][index].sum().backward()
+
+
 def _one_differs(group, call, odd):
     return call(group, **(odd if dist.get_rank() == 1 else {}))
 
@@ -69,6 +91,23 @@ def _one_differs(group, call, odd):
         (compressed, {"x": X.to("meta")}, "is on meta"),
         (compressed, {"format": "int3"}, "format must be one of"),
         (compressed, {"out": X[:1]}, "out must be like x"),
+        (compressed, {"timeout": -1}, "timeout must be"),
+        (compressed, {"timeout": 1e300}, "timeout must be"),
+        (compressed, {"check": False, "op": "mean"}, "mean"),
+        (quantised, {"timeout": "5"}, "timeout must be"),
+        (hook, {"timeout": 0}, "timeout must be"),
+        (hook, {"format": "int3"}, "format must be one of"),
+        (hook, {"format": "fp8"}, "fp8"),
+        (hook, {"error_feedback": False}, "error_feedback=False"),
+        (layer, {"timeout": -1}, "timeout must be"),
+        (layer, {"total": "3"}, "num_experts must be an integer"),
+        (weighted, {"activation": "gelu"}, "activations are ['silu', 'gelu', 'silu']"),
+        (weighted, {"activation": "swish"}, "activation must be one of"),
+        (weighted, {"gate_up": torch.ones(1, 4, 256)}, "gate_up must have shape [1, 16, 256]"),
+        (weighted, {"gate_up": GATE_UP.half()}, "must have one dtype"),
+        (weighted, {"packed": True, "activation": "gelu"}, "activations are"),
+        (one_of_two_layers, {"index": 1}, "the ranks disagree"),
+        (backward_of_two_calls, {"index": 1}, "backward of call"),
         (quantised, {"x": CODES[:1], "scales": SCALES[:1]}, "int8[1, 256]"),
         (quantised, {"op": "max"}, "max"),
         (quantised, {"out_dtype": torch.float32}, "float32"),

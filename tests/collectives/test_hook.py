@@ -4,6 +4,9 @@ import functools
 from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from moekit.bench.collectives.training import fit
 from moekit.kernels import compression_hook
@@ -19,6 +22,47 @@ def test_training_converges_as_it_does_uncompressed(ranks):
         first, second = ranks.run(fit, {"format": format}, "cpu", 100, size=2)
         assert first.checksum == second.checksum
         assert first.losses != exact and first.losses == pytest.approx(exact, rel=0.02)
+
+
+def test_error_feedback_takes_the_drift_out_of_training(ranks):
+    exact, with_it, without = (
+        ranks.run(fit, hook, "cpu", 60, size=2)[0].drifts[-1]
+        for hook in (None, {}, {"error_feedback": False})
+    )
+    assert 100 * exact < with_it < without / 10
+
+
+def _train_an_embedding(group, hooked):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Embedding(9, 8, sparse=True), torch.nn.Linear(8, 1))
+    model, rank = DistributedDataParallel(network, process_group=group), dist.get_rank(group)
+    if hooked:
+        model.register_comm_hook(*compression_hook(group=group))
+    for _ in range(3):
+        model.zero_grad()
+        model(torch.tensor([rank, 4, 4, 5 + rank])).square().sum().backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_a_sparse_gradient_is_averaged_as_ddp_does_it(ranks):
+    stock = ranks.run(_train_an_embedding, False, size=2)[0]
+    for sparse, dense, _ in ranks.run(_train_an_embedding, True, size=2):
+        assert sparse.is_sparse and torch.equal(sparse.to_dense(), stock[0].to_dense())
+        assert relative_error(dense, stock[1].numpy()) < 0.012
+
+
+def _join_early(group):
+    model = DistributedDataParallel(torch.nn.Linear(128, 1, bias=False), process_group=group)
+    model.register_comm_hook(*compression_hook(group=group))
+    with model.join():
+        for _ in range(3 * dist.get_rank(group)):
+            model.zero_grad()
+            model(torch.ones(128)).backward()
+    return model.module.weight.grad
+
+
+def test_a_rank_with_no_batches_joins(ranks):
+    torch.testing.assert_close(ranks.run(_join_early, size=2)[1], torch.full((1, 128), 0.5))
 
 
 def _gradients(group, algorithm, *arguments):
