@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from moekit.kernels._native import decoder as _native
+from moekit.kernels.base.torch import modes
 from moekit.kernels.models._linear import PackedLinear, WideningLinear
 from moekit.kernels.models._read_only import WatchedParameter
 from moekit.kernels.models.native import _transformers
@@ -83,10 +84,4 @@ class Hooks:
 
 def torch_is_watching() -> bool:
     """Whether a compiler, a tracer, autocast or a mode expects to see the model's torch ops."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch.is_autocast_enabled("cpu")
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-    )
+    return modes.is_intercepted() or torch.is_autocast_enabled("cpu")
