@@ -179,7 +179,8 @@ def pack(
             spec = _first_spec(triple[0], triple[2], format, len(sources), activation)
             by_slot = _biases_by_slot(spec, biases, num_experts, sources)
             packed = Packed(spec, spec.allocate(pool, isa), pool, by_slot)
-        _pack_expert(packed, expert, [slot for slot, e in enumerate(sources) if e == expert], triple)
+        slots = [slot for slot, source in enumerate(sources) if source == expert]
+        _pack_expert(packed, expert, slots, triple)
         del triple
         expert += 1
     if packed is None or expert < num_experts:
