@@ -46,7 +46,7 @@ def test_a_wrong_result_gets_no_time(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flag", "message"), [("--length=100", "multiple of 128"), ("--batch=999999999", "free")]
+    ("flag", "message"), [("--length=100", "multiple of 128"), ("--batch=999999999", "GB of")]
 )
 def test_bad_sizes(flag, message):
     result = support.run_python("-m", "moekit.bench.sparse_kv", *TINY, flag)

@@ -27,6 +27,8 @@ def main(argv):
         case ["usage"]: raise _cli.UsageError("bad\\n  shape")
         case ["wrong"]: raise _cli.WrongResult("row 3")
         case ["missing"]: open("absent.jsonl")
+        case ["hungry"]: raise MemoryError
+        case ["torch"]: raise RuntimeError("CUDA out of memory.\\nTried 9 GiB")
         case ["bug"]: raise KeyError("oops")
         case ["status"]: return 1
         case ["interrupt"]: signal.default_int_handler(signal.SIGINT, None)
@@ -74,6 +76,8 @@ def test_paths_are_the_callers_under_bazel_run(program, tmp_path):
         ("--top_k", 2, "needs a value"),
         ("--unknown", 2, "unknown"),
         ("--flagfile=absent.flags", 2, "absent.flags"),
+        ("hungry", 2, "out of memory"),
+        ("torch", 2, "out of memory. Tried 9 GiB"),
         ("wrong", 1, "row 3"),
     ],
 )
@@ -117,7 +121,7 @@ def command(tmp_path):
     package = tmp_path / "moekit"
     for folder in ("bench", "tools/verify"):
         (package / folder).mkdir(parents=True)
-    for name in ("__init__.py", "_cli.py", "tools/_command.py"):
+    for name in ("__init__.py", "_cli.py", "_machine.py", "tools/_command.py"):
         shutil.copy(Path(moekit.__file__).parent / name, package / name)
     for name in ("bench/cpu_moe.py", "tools/verify/__main__.py"):
         (package / name).write_text(PROGRAM)
