@@ -159,7 +159,7 @@ class PackedLinear(torch.nn.Linear):
     a tied embedding is, that stays exact and `matrix` is packed again whenever it has changed.
     """
 
-    _like: torch.Tensor
+    _expanded: torch.Tensor
 
     def __init__(
         self,
@@ -173,8 +173,10 @@ class PackedLinear(torch.nn.Linear):
         self._matrix, self._handle = matrix, ops.new_handle(self)
         self._packed_from: tuple[torch.Tensor | None, int] = None, 0
         self.register_parameter("bias", bias)
-        # It follows the model's casts, and so gives `weight` its type.
-        self.register_buffer("_like", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
+        # The weights, once the model is moved off the CPU. Until then it only keeps their type.
+        self.register_buffer(
+            "_expanded", torch.empty(0, dtype=dtype, device="cpu"), persistent=False
+        )
         if tied is not None:
             self.weight = tied
             self._packed_from = tied, tied._version
@@ -192,8 +194,19 @@ class PackedLinear(torch.nn.Linear):
     def __getattr__(self, name: str) -> Any:
         if name != "weight" or name in self._parameters:
             return super().__getattr__(name)
-        matrix, dtype = self._matrix, self._like.dtype
-        return ReadOnlyWeight(lambda: matrix.dequantize().to(dtype), matrix.shape, dtype)
+        matrix, like = self._matrix, self._expanded
+        return ReadOnlyWeight(lambda: matrix.dequantize().to(like), matrix.shape, like)
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """`pipeline` moves a model to the GPU if there is one, and the packed product cannot go."""
+        super()._apply(*arguments, **options)
+        self._expand()
+        return self
+
+    def _expand(self) -> None:
+        like = self._expanded
+        needed = not like.is_cpu and "weight" not in self._parameters
+        self._expanded = self._matrix.dequantize().to(like) if needed else like.new_empty(0)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -222,6 +235,7 @@ class PackedLinear(torch.nn.Linear):
                     f"{prefix}weight has shape {[*weight.shape]}, not {[*old.shape]}"
                 )
             self._matrix = PackedMatrix(weight.float().cpu(), old.format, pool=old.pool)
+            self._expand()
         super()._load_from_state_dict(state, prefix, *others)
 
     def extra_repr(self) -> str:
@@ -229,13 +243,8 @@ class PackedLinear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias = self._parameters.get("weight"), self._parameters["bias"]
-        if weight is not None and weight.requires_grad:  # It is being trained.
-            return F.linear(input, weight, bias)
-        if not input.is_cpu:
-            raise ValueError(
-                f"dense layers packed by dense_format run on the CPU, got input on {input.device}: "
-                "give load_model the device instead of moving the model"
-            )
+        if not input.is_cpu or (weight is not None and weight.requires_grad):
+            return F.linear(input, self._expanded if weight is None else weight, bias)
         if modes.is_intercepted() or input.requires_grad:
             modes.refuse_tangents("a packed dense layer has no forward-mode derivative", input)
             rows = self.out_features if weight is None else weight.shape[0]

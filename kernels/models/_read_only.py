@@ -21,9 +21,11 @@ class ReadOnlyWeight(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
-        cls, read: Callable[[], torch.Tensor], shape: Sequence[int], dtype: torch.dtype
+        cls, read: Callable[[], torch.Tensor], shape: Sequence[int], like: torch.Tensor
     ) -> Self:
-        weight: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        weight: Self = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=like.dtype, device=like.device
+        )
         weight._read = read
         return weight
 
@@ -42,10 +44,10 @@ class ReadOnlyWeight(torch.Tensor):
             return result
         # A write to a view would be lost as well.
         return tree_map_only(
-            torch.Tensor, lambda view: cls(view.contiguous, view.shape, view.dtype), result
+            torch.Tensor, lambda view: cls(view.contiguous, view.shape, view), result
         )
 
-    data = property(lambda self: self, _refuse_write)  # type: ignore[assignment]
+    data = property(lambda self: self, _refuse_write)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ReadOnlyWeight({self._read()})"
@@ -60,4 +62,4 @@ class WatchedParameter(torch.nn.Parameter):
             torch.autograd.graph.increment_version(self)
         torch.Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
 
-    data = property(torch.Tensor.detach, _replace)  # type: ignore[assignment]
+    data = property(torch.Tensor.detach, _replace)

@@ -55,6 +55,11 @@ def test_any_dtype_gets_the_same_packed_weights(dtype):
             assert torch.equal(layer.matrix.to_bytes(), wanted[name].matrix.to_bytes())
 
 
+def test_a_model_that_is_moved_off_the_cpu_takes_expanded_weights():
+    layer = load("glm4_moe").model.layers[0].self_attn.k_proj.to("meta")
+    assert layer.weight.is_meta and layer(inputs(3, 128).to("meta")).shape == (3, 64)
+
+
 def test_transformers_never_reads_a_weight_that_is_packed(monkeypatch):
     read, original = [], _load._Unread.__getitem__
     monkeypatch.setattr(

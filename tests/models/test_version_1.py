@@ -42,6 +42,15 @@ def test_the_model_opens_on_any_isa_and_pool(isa, threads, expected, monkeypatch
     assert_close(model(expected["tokens"]).logits, expected["logits"], layer_tolerance("int8"))
 
 
+def test_its_dense_layers_can_be_packed_at_load(expected):
+    model = load_model(FOLDER, dense_format="int8")
+    assert model.lm_head.matrix.format == "int8"
+    # Seventeen more products in int8, each of which errs by about 1%.
+    assert (model(expected["tokens"]).logits - expected["logits"]).norm() < 0.06 * expected[
+        "logits"
+    ].norm()
+
+
 @pytest.mark.parametrize("mmap", [False, True])
 def test_the_wide_layer_opens(mmap, expected):
     layer = CpuExperts.load(FOLDER / "wide_layer.safetensors", mmap=mmap)
