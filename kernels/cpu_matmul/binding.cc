@@ -1,7 +1,9 @@
 #include "kernels/cpu_matmul/binding.h"
 
 #include "kernels/cpu_matmul/ceilings.h"
+#include "kernels/cpu_matmul/feedback.h"
 #include "kernels/cpu_matmul/linear.h"
+#include "kernels/formats/codebook.h"
 
 namespace moekit::cpu_matmul {
 namespace {
@@ -89,10 +91,25 @@ void bind_matrix(py::module_& m) {
       WithoutGil());
 }
 
+void bind_feedback(py::module_& m) {
+  m.attr("ROTATION_SIGNS") = std::vector<float>(kRotationSigns.sign, kRotationSigns.sign + kSigns);
+  m.def(
+      "round_with_feedback",
+      [](Pool& pool, int rows, int depth, int first_column, uintptr_t values, uintptr_t carried,
+         uintptr_t shares, uintptr_t steps, uintptr_t strips) {
+        round_with_feedback(pool,
+                            {rows, depth, first_column, at<float>(values), at<float>(carried),
+                             at<float>(shares), at<float>(steps)},
+                            at<uint8_t>(strips));
+      },
+      WithoutGil());
+}
+
 }  // namespace
 
 void bind(py::module_ m) {
   bind_matrix(m);
+  bind_feedback(m);
   py::class_<ReadProbe>(m, "ReadProbe")
       .def(py::init([](std::shared_ptr<Pool> pool, size_t bytes) {
         py::gil_scoped_release released;

@@ -2,7 +2,7 @@
 
 NATIVE = {
     "binding": ["binding.cc"],
-    "srcs": ["ceilings.cc", "isa/scalar.cc", "linear.cc", "matrix.cc", "registry.cc"],
+    "srcs": ["ceilings.cc", "feedback.cc", "isa/scalar.cc", "linear.cc", "matrix.cc", "registry.cc"],
     "deps": ["//kernels/formats:core"],
     # Fused multiply-adds would give each ISA its own bits.
     "copts": ["-O2", "-ffp-contract=off", "-fno-math-errno"],
