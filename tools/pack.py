@@ -1,6 +1,6 @@
 """Quantises a checkpoint once, into a folder that `load_model` reopens in seconds.
 
-moekit pack MODEL FOLDER [--format=int4] [--dense_format=int8]
+moekit pack MODEL FOLDER [--format=int4] [--dense_format=int8] [--calibration_text=FILE]
 
 MODEL is a Hugging Face name or a checkpoint's folder. FOLDER must be new or empty.
 """
@@ -28,6 +28,15 @@ _DENSE_FORMAT = flags.DEFINE_enum(
     "What attention's projections, shared experts, dense MLPs and the head become. By default they "
     "stay exact.",
 )
+_CALIBRATION_TEXT = flags.DEFINE_string(
+    "calibration_text",
+    None,
+    "A UTF-8 file. Whatever becomes int4 is rounded to suit its inputs on this text. After an "
+    "interruption, the same command continues.",
+)
+_CALIBRATION_TOKENS = flags.DEFINE_integer(
+    "calibration_tokens", None, "The most tokens to take from that text. By default 8192."
+)
 _GGUF_FILE = flags.DEFINE_string("gguf_file", None, "A GGUF file to take the weights from.")
 _REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit on the hub.")
 _THREADS = flags.DEFINE_integer("threads", None, "Threads that quantise.", lower_bound=1)
@@ -48,7 +57,14 @@ def main(argv: list[str]) -> None:
     try:
         pool = CpuPool(_THREADS.value) if _THREADS.value else None
         formats = pack_model(
-            model, destination, _FORMAT.value, dense_format=_DENSE_FORMAT.value, pool=pool, **source
+            model,
+            destination,
+            _FORMAT.value,
+            dense_format=_DENSE_FORMAT.value,
+            calibration_text=_CALIBRATION_TEXT.value,
+            calibration_tokens=_CALIBRATION_TOKENS.value,
+            pool=pool,
+            **source,
         )
     except (ValueError, MemoryError) as error:
         raise _cli.UsageError(str(error) or "out of memory") from error

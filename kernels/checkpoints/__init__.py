@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from moekit.kernels.checkpoints._files import Files
+from moekit.kernels.checkpoints._files import MANIFEST, Files
 from moekit.kernels.checkpoints._layers import (
     Gating,
     Geometry,
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from moekit.kernels.checkpoints._gguf import GgufFile
 
 __all__ = [
+    "MANIFEST",
     "CheckpointError",
     "Files",
     "Gating",

@@ -30,7 +30,9 @@ def check_dense_format(dense_format: str | None) -> None:
         )
 
 
-def choose_dense_format(checkpoint: Checkpoint, asked: str | None) -> str | None:
+def choose_dense_format(
+    checkpoint: Checkpoint, asked: str | None, calibrating: bool = False
+) -> str | None:
     """A folder with packed dense layers has its own format."""
     stored = checkpoint.packed_dense
     if stored.format and asked not in (None, stored.format):
@@ -40,7 +42,7 @@ def choose_dense_format(checkpoint: Checkpoint, asked: str | None) -> str | None
             "checkpoint in that format"
         )
     chosen = stored.format or asked
-    if chosen == "int4" and not stored.calibrated:
+    if chosen == "int4" and not (stored.calibrated or calibrating):
         warnings.warn(
             'dense_format="int4" without calibration multiplies a model\'s error several times: '
             'use "int8", or `moekit pack --dense_format=int4 --calibration_text=FILE`',
@@ -66,9 +68,12 @@ def dense_layers(checkpoint: Checkpoint) -> dict[str, str]:
 
 def replaced_weights(checkpoint: Checkpoint) -> set[str]:
     """The checkpoint's weights that only packed layers use, so that no exact copy is needed."""
-    tied = checkpoint.skeleton.all_tied_weights_keys
-    shared = {checkpoint.sources.get(name) for pair in tied.items() for name in pair}
-    return set(dense_layers(checkpoint).values()) - shared
+    return set(dense_layers(checkpoint).values()) - tied_weights(checkpoint)
+
+
+def tied_weights(checkpoint: Checkpoint) -> set[str]:
+    names = {name for pair in checkpoint.skeleton.all_tied_weights_keys.items() for name in pair}
+    return {source for name, source in checkpoint.sources.items() if name in names}
 
 
 def pack_weight(

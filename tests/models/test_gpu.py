@@ -210,3 +210,28 @@ def test_generate_with_a_static_cache_which_compiles_the_model(tmp_path):
     options["compile_config"] = transformers.CompileConfig(fullgraph=True)
     generated = model.generate(tiny.tokens(4, batch=1).cuda(), **options)
     tiny.assert_greedy(generated, 4, tiny.eager(folder))
+
+
+def test_packed_dense_layers_are_expanded_on_the_gpu(tmp_path):
+    folder = tiny.without_routing_choices("mixtral", tmp_path / "model")
+    pack_model(folder, tmp_path / "packed", dense_format="int8")
+    wanted, ids = tiny.eager(folder)(tiny.tokens()).logits, tiny.tokens().cuda()
+    opened = load_model(tmp_path / "packed", dtype=torch.float32, device="cuda")
+    for model in (opened, load_model(tmp_path / "packed").cuda()):
+        # A dozen products in int8, each of which errs by about 1%.
+        assert (model(ids).logits.cpu() - wanted).norm() < 0.06 * wanted.norm()
+
+
+def test_calibration_on_the_gpu_repeats_itself_and_does_as_well_as_the_cpu(tmp_path, monkeypatch):
+    folder = tiny.without_routing_choices("mixtral", tmp_path / "model")
+    words = tiny.tokens(1280, batch=1)[0] % 16 + 4
+    (text := tmp_path / "text").write_text(" ".join(f"w{word}" for word in words[:1024].tolist()))
+    wanted, errors = tiny.eager(folder)(words[None, 1024:]).logits, {}
+    for name in ("gpu", "again", "cpu"):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda name=name: name != "cpu")
+            pack_model(folder, tmp_path / name, "int4", dense_format="int4", calibration_text=text)
+        errors[name] = (load_model(tmp_path / name)(words[None, 1024:]).logits - wanted).norm()
+    first, second = ((tmp_path / name / "moekit.json").read_text() for name in ("gpu", "again"))
+    assert first == second and torch.cuda.get_device_name() in first
+    assert errors["gpu"] < 1.2 * errors["cpu"]

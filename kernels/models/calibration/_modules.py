@@ -1,0 +1,109 @@
+"""Stand-ins for a model's matrices. Each reads its weights when it is called, and then drops them.
+
+The whole sample passes in one call, so a module has all its inputs at once and can round its
+weights there and then. It returns the exact product, so no module's rounding depends on another's.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from moekit.kernels.base.cpu import CpuPool
+from moekit.kernels.checkpoints import Layer
+from moekit.kernels.cpu_matmul import error_shares, pack_with_feedback
+from moekit.kernels.formats.gating import activate
+from moekit.kernels.models.calibration import _hessian
+from moekit.kernels.models.calibration._progress import Progress
+
+# An expert that saw fewer tokens keeps the bytes that it would have had without calibration.
+MIN_EXPERT_TOKENS = 32
+
+
+@dataclasses.dataclass
+class Rounder:
+    pool: CpuPool
+    progress: Progress
+    device: torch.device
+    # Queries, keys and values share their input, and so its factorisation.
+    _last: tuple[Callable[[], torch.Tensor | None], torch.Tensor | None] = (lambda: None, None)
+
+    def shares(
+        self, name: str, inputs: torch.Tensor, shrinkage: _hessian.Shrinkage
+    ) -> torch.Tensor | None:
+        if self._last[0]() is not inputs:
+            if not inputs.square().sum().isfinite():
+                raise ValueError(f"on the calibration text, the inputs of {name} are not finite")
+            hessian = _hessian.estimate(inputs.flatten(0, -2), shrinkage)
+            self._last = weakref.ref(inputs), None if hessian is None else error_shares(hessian)
+        return self._last[1]
+
+    def round(self, shares: torch.Tensor | None, *parts: torch.Tensor) -> torch.Tensor | None:
+        return None if shares is None else pack_with_feedback(parts, shares, self.pool)
+
+
+class StreamedLinear(torch.nn.Linear):
+    """It is rounded if it has a `name`. The head's product is of no use, so it has no outputs."""
+
+    def __init__(
+        self,
+        original: torch.nn.Linear,
+        read: Callable[[], torch.Tensor],
+        rounder: Rounder,
+        name: str | None,
+        is_head: bool,
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        self.in_features, self.out_features = original.in_features, original.out_features
+        self.register_parameter("bias", original._parameters["bias"])
+        self._read, self._rounder, self._name, self._is_head = read, rounder, name, is_head
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        return self._read().to(self._rounder.device, torch.float32)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, rounder = self.weight, self._rounder
+        if self._name:
+            ends_mlp = self._name.endswith(("down_proj", "output_linear"))
+            shrinkage = _hessian.INTERMEDIATE if ends_mlp else _hessian.HIDDEN
+            strips = rounder.round(rounder.shares(self._name, input, shrinkage), weight)
+            rounder.progress.save(self._name, strips)
+        return input[..., :0] if self._is_head else F.linear(input, weight, self.bias)
+
+
+class StreamedExperts(torch.nn.Module):
+    """All gate and up matrices share one Hessian. Each down has its own, weighted by routing."""
+
+    def __init__(self, layer: Layer, format: str | None, rounder: Rounder) -> None:
+        super().__init__()
+        self._layer, self._format, self._rounder = layer, format, rounder
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        layer, rounder, geometry = self._layer, self._rounder, self._layer.geometry
+        # A checkpoint's own four-bit values are kept, in gate and up, in down, or in all three.
+        formats = layer.pack([0], self._format, rounder.pool).format.split("+")
+        shared = rounder.shares(geometry.name, x, _hessian.HIDDEN) if formats[0] == "int4" else None
+        rows, ids, weights = x.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
+        y, strips = torch.zeros_like(rows), {}
+        biases = layer.read_biases(range(geometry.num_experts))
+        used = [expert for expert in ids.unique().tolist() if 0 <= expert < geometry.num_experts]
+        for expert, matrices in zip(used, layer.read(used), strict=True):
+            gate, up, down = (matrix.to(rows) for matrix in matrices)
+            if not (gate.sum() + up.sum() + down.sum()).isfinite():
+                layer.pack([expert], self._format, rounder.pool)  # Its error names the tensor.
+            bias = [part[expert].to(rows) for part in biases] if biases else [None] * 3
+            tokens, ranks = (ids == expert).nonzero(as_tuple=True)
+            inputs, weight = rows[tokens], weights[tokens, ranks, None].to(rows)
+            projected = F.linear(inputs, gate, bias[0]), F.linear(inputs, up, bias[1])
+            hidden = activate(*projected, geometry.gating.activation)
+            y.index_add_(0, tokens, F.linear(hidden, down, bias[2]).mul_(weight))
+            if len(tokens) >= MIN_EXPERT_TOKENS:
+                own = None
+                if formats[-1] == "int4":
+                    own = rounder.shares(geometry.name, hidden * weight, _hessian.INTERMEDIATE)
+                strips[expert] = rounder.round(shared, gate, up), rounder.round(own, down)
+        rounder.progress.save(geometry.name, strips)
+        return y.view(x.shape)
