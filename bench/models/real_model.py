@@ -93,8 +93,11 @@ class RealModel:
         down = weights.down_rows.unflatten(0, (experts, -1))
         return torch_loop.forward(gate_up, down, batch.x, batch.ids, batch.weights)
 
-    def logits(self, sequences: torch.Tensor, experts: Experts) -> torch.Tensor:
-        """Runs [sequences, length] token ids, calling `experts` once for each layer."""
+    def logits(self, sequences: torch.Tensor, experts: Experts, last: int = 0) -> torch.Tensor:
+        """Runs [sequences, length] token ids, calling `experts` once for each layer.
+
+        With `last`, only so many tokens of each sequence get logits.
+        """
 
         def forward(layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Any:
             return experts(layer, Batch(x, ids, weights.float()))
@@ -102,7 +105,9 @@ class RealModel:
         for layer, module in enumerate(self._modules):
             module.forward = functools.partial(forward, layer)
         with torch.no_grad():
-            logits: torch.Tensor = self._model(sequences, use_cache=False).logits
+            logits: torch.Tensor = self._model(
+                sequences, use_cache=False, logits_to_keep=last
+            ).logits
         return logits
 
     def capture(self, tokens: torch.Tensor, layers: int) -> list[Batch]:

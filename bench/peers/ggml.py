@@ -60,7 +60,7 @@ TYPES |= {
 _POINTER, _INT, _SIZE, _BOOL = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64, ctypes.c_bool
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "shim_init": (None, []),
-    "shim_quantize": (None, [_INT, _POINTER, _POINTER, _SIZE, _SIZE]),
+    "shim_quantize": (None, [_INT, _POINTER, _POINTER, _SIZE, _SIZE, _POINTER]),
     "shim_layer_new": (_POINTER, [_INT, _BOOL, _SIZE, _SIZE, _SIZE, _POINTER, _POINTER]),
     "shim_layer_free": (None, [_POINTER]),
     "shim_graph_new": (_POINTER, [_POINTER, _SIZE, _SIZE]),
@@ -78,7 +78,7 @@ def library(target: str = "native", scheduler: str | None = None) -> ctypes.CDLL
     if target == "avx2" and "avx2" not in machine.cpu_flags():
         raise Unavailable("this CPU has no AVX2")
     folder = ggml_build.library_dir(target)
-    paths = [folder / f"lib{name}.so" for name in ([scheduler] if scheduler else SCHEDULERS)]
+    paths = [folder / f"lib{name}2.so" for name in ([scheduler] if scheduler else SCHEDULERS)]
     path = next((path for path in paths if path.exists()), None)
     if path is None:
         raise Unavailable(f"not built; run `moekit bench build_ggml --target={target}`")
@@ -108,16 +108,35 @@ def variants(setup: Setup, *, target: str = "native", scheduler: str | None = No
     }
 
 
-def _quantize(shim: ctypes.CDLL, type: Type, rows: torch.Tensor) -> torch.Tensor:
+def with_importance(setup: Setup, variant: str, importance: torch.Tensor) -> "Ggml":
+    """A checkpoint's layer, quantised by [E, H + I] importances: gate and up's, then down's."""
+    shim, (layer,) = library(), setup.layers
+    inward, outward = importance.tensor_split([layer.shape.hidden_size], dim=1)
+
+    def quantized(type: Type) -> list[LayerWeights]:
+        gate_up = _quantize(shim, type, layer.gate_up_rows, inward.contiguous())
+        down = _quantize(shim, type, layer.down_rows, outward.contiguous())
+        return [dataclasses.replace(layer, gate_up_rows=gate_up, down_rows=down)]
+
+    return Ggml(setup, shim, TYPES[setup.format][variant], quantized)
+
+
+def _quantize(
+    shim: ctypes.CDLL, type: Type, rows: torch.Tensor, importance: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Each row of `importance` serves an equal share of `rows`."""
     row_nbytes = rows.shape[1] // type.block * type.block_nbytes
     packed = torch.empty(len(rows), row_nbytes, dtype=torch.uint8)
 
-    def quantize(source: torch.Tensor, target: torch.Tensor) -> None:
-        source = source.float().contiguous()
-        shim.shim_quantize(type.id, source.data_ptr(), target.data_ptr(), *source.shape)
+    step = _QUANTIZE_ROWS if importance is None else len(rows) // len(importance)
+
+    def quantize(first: int) -> None:
+        source, target = rows[first : first + step].float().contiguous(), packed[first].data_ptr()
+        weights = None if importance is None else importance[first // step].data_ptr()
+        shim.shim_quantize(type.id, source.data_ptr(), target, *source.shape, weights)
 
     with ThreadPoolExecutor(machine.usable_cpus()) as workers:
-        list(workers.map(quantize, rows.split(_QUANTIZE_ROWS), packed.split(_QUANTIZE_ROWS)))
+        list(workers.map(quantize, range(0, len(rows), step)))
     return packed
 
 

@@ -208,3 +208,27 @@ def test_closing_ends_an_engine_whose_reads_restart_after_a_signal(tmp_path):
 def test_an_engine_that_fails_says_why():
     with pytest.raises(EngineFailed, match="No module named 'absent'"):
         Worker("absent:Engine", {}, {}).call("load")
+
+
+def test_quality_judges_a_calibrated_folder(tmp_path):
+    words = (tiny.tokens(1280, batch=1)[0] % 16 + 4).tolist()
+    for name, part in {"calibration": words[:1024], "judged": words[1024:]}.items():
+        (tmp_path / name).write_text(" ".join(f"w{word}" for word in part))
+    model, text = (
+        tiny.without_routing_choices("mixtral", tmp_path / "model"),
+        tmp_path / "calibration",
+    )
+    pack_model(model, tmp_path / "packed", "int4", dense_format="int4", calibration_text=text)
+    flags = [f"--model={model}", "--quant_mode=int4", "--tokens=256", "--text=judged"]
+    flags += ["--packed=packed", f"--calibration_text={text}", "--plot=kl.png", "--output=r.jsonl"]
+    done = support.run_python("-m", "moekit.bench.quality", *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    records = map(json.loads, (tmp_path / "r.jsonl").read_text().splitlines())
+    kl = {record["settings"]["variant"]: record.get("kl") for record in records}
+    assert (
+        0
+        < kl["int4 calibrated"]
+        < min(0.7 * kl["int4"], kl["int4 calibrated, dense int4 calibrated"])
+    )
+    assert {"Q4_K with importance", "IQ4_XS with importance"} < kl.keys()
+    assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")

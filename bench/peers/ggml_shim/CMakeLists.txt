@@ -11,6 +11,8 @@ add_subdirectory(${GGML_SOURCE} ggml EXCLUDE_FROM_ALL)
 
 function(add_shim name)
   add_library(${name} MODULE shim.cc ${ARGN})
+  # The name changes with the functions, so that an older build is never loaded.
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME ${name}2)
   target_link_libraries(${name} PRIVATE ggml-cpu ggml-base)
   # Other copies of ggml may be in the process, such as kt-kernel's.
   target_link_options(${name} PRIVATE -Wl,-Bsymbolic -Wl,--exclude-libs,ALL)

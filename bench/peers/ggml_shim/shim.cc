@@ -48,9 +48,10 @@ void shim_init() {
   ggml_cpu_init();
 }
 
-void shim_quantize(ggml_type type, const float* source, void* target, int64_t rows,
-                   int64_t columns) {
-  ggml_quantize_chunk(type, source, target, 0, rows, columns, nullptr);
+// `importance` has a value for each column, or is null.
+void shim_quantize(ggml_type type, const float* source, void* target, int64_t rows, int64_t columns,
+                   const float* importance) {
+  ggml_quantize_chunk(type, source, target, 0, rows, columns, importance);
 }
 
 // Returns null without memory. Weights are repacked where asked for and ggml has a layout for them.
