@@ -39,6 +39,10 @@ VARIANTS = {
     "deepseek_v3/no_q_rank": {"q_lora_rank": None, "rope_interleave": False},
 }
 _OTHERS = {
+    "olmoe/dynamic": {
+        "max_position_embeddings": 16,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
+    },
     "qwen3_next": {
         **_SHARED,
         "head_dim": 32,

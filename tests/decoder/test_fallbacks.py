@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 
-from moekit.kernels.models.native import _probe
+from moekit.kernels.models.native import _probe, _wiring
 from tests.decoder import families
 from tests.decoder.families import assert_same, step
 from tests.models import tiny
@@ -189,3 +189,12 @@ def test_generate_does_not_repeat_the_checks(monkeypatch):
     monkeypatch.setattr(_probe, "random_tokens", lambda *_: pytest.fail("a part was checked again"))
     model.generate(IDS, attention_mask=torch.ones_like(IDS), max_new_tokens=2)
     assert "the head joins" in repr(model)
+
+
+def test_frequencies_that_change_with_the_length_need_no_new_check(monkeypatch):
+    model, reference = pair("olmoe/dynamic")
+    monkeypatch.setattr(_wiring, "check_layers", lambda *_: pytest.fail("it was checked again"))
+    ids, ours, theirs = tiny.tokens(20), None, None
+    for span in (slice(18), slice(18, 19), slice(19, 20)):
+        ours, theirs = step(model, ids[:, span], ours), step(reference, ids[:, span], theirs)
+        assert_same(ours.logits, theirs.logits)

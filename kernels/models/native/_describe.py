@@ -180,6 +180,6 @@ def feed_forwards(module: Any) -> Iterator[FeedForward]:
     )
     # The probe cannot tell the two apart if the chosen experts' scores happen to sum to 1.
     normalizes = bool(setting("norm_topk_prob", True))
-    for sigmoid in (True, False) if bias is None else (True,):
+    for sigmoid in (False, True) if bias is None else (True,):
         described = Router(logits, setting("top_k", 0), sigmoid, normalizes, bias, *limits)
         yield FeedForward(described, experts.cpu_layer, *dense)

@@ -61,14 +61,16 @@ class _Whole(Override):
                 self._wiring, self._reason = None, str(error)
             except Exception as error:  # An unknown model may fail in any way on the probe.
                 self._wiring, self._reason = None, f"the native step does not know it ({error!r})"
-            self._snapshot = Snapshot(modules)
+            # The step calls this module itself, and some kinds rewrite their buffers in every call.
+            rotary = getattr(self.module.base_model, "rotary_emb", None)
+            self._snapshot = Snapshot(module for module in modules if module is not rotary)
         return None if self._hooks else self._wiring
 
     def reason(self) -> str:
         return "a module is hooked" if self._hooks else self._reason
 
     def setting(self, named: dict[str, Any], name: str, default: bool = False) -> Any:
-        return named.get(name, vars(self.module.config).get(name, default))
+        return named.get(name, getattr(self.module.config, name, default))
 
     def run(
         self, named: dict[str, Any], kept_logits: Any = None
@@ -102,6 +104,8 @@ class _Whole(Override):
             return None
         positions, mask = places
         cos, sin = base.rotary_emb(x.float(), positions)
+        if cos.shape[-1] != wiring.attentions[0].angles:
+            return None
         if wiring.embedding_multiplier != 1:
             x = x * wiring.embedding_multiplier
         kept = 0 if kept_logits is None else min(kept_logits or x.shape[1], x.shape[1])
