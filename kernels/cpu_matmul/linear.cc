@@ -81,10 +81,12 @@ class Worker : Layout {
     }
     const bool uses_gemm = begin_->linear.packed && tokens_ >= operand_.kernels->gemm_min_tokens;
     if (uses_gemm && kernels_.begin_gemm) kernels_.begin_gemm();
-    // The next task is claimed early, so that its strip can be prefetched.
-    for (Task task = claim(), next; task.projection; task = next) {
-      next = claim();
+    // The next task is claimed early, so that its strip can be prefetched, but not another
+    // thread's, which might have started it sooner.
+    for (Task task = claim(true), next; task.projection; task = next) {
+      next = claim(false);
       store(task, multiply(task, next, uses_gemm));
+      if (!next.projection) next = claim(true);
     }
     if (uses_gemm && kernels_.end_gemm) kernels_.end_gemm();
   }
@@ -110,8 +112,8 @@ class Worker : Layout {
                               panel_stride(tokens_of(panel)));
   }
 
-  Task claim() {
-    const int64_t index = team_.claim(strips_ * panels);
+  Task claim(bool helps) {
+    const int64_t index = team_.claim(strips_ * panels, helps);
     if (index < 0) return {};
     const Projection* p = begin_;
     int64_t row = index % strips_ * step_;

@@ -37,8 +37,8 @@ struct Activations : Offsets {
 };
 
 inline void prefetch_when_idle(Team& team, Span weights) {
-  // More would push the start out of the cache before it is used.
-  team.prefetch_when_idle(weights.data, std::min<size_t>(weights.bytes, caches().l2 / 2));
+  // More would push the start out of a small L2 cache, and gains nothing with a large one.
+  team.prefetch_when_idle(weights.data, std::min<size_t>(weights.bytes, 256 << 10));
 }
 
 // `scratch_for` also makes room for what `run` would otherwise allocate. `run` ends with a barrier.

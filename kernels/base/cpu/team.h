@@ -53,9 +53,10 @@ class Team {
   }
 
   // Hands out each of `count` tasks once between two barriers, then returns -1. A thread takes its
-  // own range of them in order, which keeps it on its node's memory, and then helps the others.
-  int64_t claim(int64_t count) {
-    for (; victim_ < size; ++victim_) {
+  // own range of them in order, which keeps it on its node's memory, and then, if it `helps`,
+  // those of the others.
+  int64_t claim(int64_t count, bool helps = true) {
+    for (; victim_ < (helps ? size : 1); ++victim_) {
       const int owner = (thread + victim_) % size;
       const int64_t first = count * owner / size, own = count * (owner + 1) / size - first;
       if (claimed_from(owner).load(std::memory_order_relaxed) >= own) continue;
