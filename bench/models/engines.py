@@ -44,6 +44,10 @@ def _sequence_bytes(layer: Any) -> int:
     )
 
 
+def _dense_format(module: Any) -> str | None:
+    return getattr(getattr(module, "matrix", None), "format", None)
+
+
 class _TorchEngine(Engine):
     def __init__(self, dtype: str, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -140,7 +144,7 @@ class Moekit(_TorchEngine):
         """Of the experts and of the dense layers, which a packed model decides for itself."""
         modules = list(self._model.modules())
         experts = next(m.cpu_layer.format for m in modules if hasattr(m, "cpu_layer"))
-        return experts, next((m.matrix.format for m in modules if hasattr(m, "matrix")), "exact")
+        return experts, next(filter(None, map(_dense_format, modules)), "exact")
 
     def seconds_to_reopen(self) -> float:
         """Packs the model, times loading that, and goes back to the checkpoint."""
@@ -159,6 +163,8 @@ class Moekit(_TorchEngine):
 
         if hasattr(module, "cpu_layer"):
             return float(module.cpu_layer.nbytes * top_k / module.num_experts)
+        if format := _dense_format(module):
+            return packed_bytes(format, *module.matrix.shape)
         if hasattr(module, "matrix"):
-            return packed_bytes(module.matrix.format, *module.matrix.shape)
+            return float(module.matrix.nbytes)
         return super()._bytes(module, top_k)

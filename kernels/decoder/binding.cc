@@ -45,14 +45,18 @@ void bind_description(py::module_& m) {
   }));
 }
 
-// A number that grows whenever one of the dicts is written to; none if CPython does not count.
-std::optional<uint64_t> count_writes([[maybe_unused]] const py::list& dicts) {
+// A number that changes when one of the dicts or classes is written to, or when another of the
+// objects changes its class. There is none if CPython does not count writes.
+std::optional<uint64_t> fingerprint([[maybe_unused]] const py::list& objects) {
 #if PY_VERSION_HEX < 0x030d0000
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
   uint64_t sum = 0;
-  for (const py::handle dict : dicts) {
-    if (!PyDict_Check(dict.ptr())) throw py::type_error("dicts must hold only dicts");
-    sum += reinterpret_cast<PyDictObject*>(dict.ptr())->ma_version_tag;
+  for (const py::handle handle : objects) {
+    PyObject* object = handle.ptr();
+    if (PyType_Check(object)) object = reinterpret_cast<PyTypeObject*>(object)->tp_dict;
+    if (!object) continue;
+    sum = 3 * sum + (PyDict_Check(object) ? reinterpret_cast<PyDictObject*>(object)->ma_version_tag
+                                          : reinterpret_cast<uintptr_t>(Py_TYPE(object)));
   }
   return sum;
 #else
@@ -64,7 +68,7 @@ std::optional<uint64_t> count_writes([[maybe_unused]] const py::list& dicts) {
 
 void bind(py::module_ m) {
   bind_description(m);
-  m.def("count_writes", &count_writes);
+  m.def("fingerprint", &fingerprint);
   py::class_<Decoder>(m, "Decoder")
       .def(py::init<int, std::vector<Block>, Norm, Linear, float>())
       .def(

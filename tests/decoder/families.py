@@ -51,7 +51,7 @@ _OTHERS = {
         "linear_num_value_heads": 2,
         "linear_key_head_dim": 16,
         "linear_value_head_dim": 16,
-    }
+    },
 }
 _SCRATCH = tempfile.TemporaryDirectory(prefix="moekit-families-")
 

@@ -79,7 +79,13 @@ def swap_module(model):
     model.model.layers[1].input_layernorm = torch.nn.LayerNorm(128).requires_grad_(False).eval()
 
 
+def swap_class(model):
+    norm = model.model.layers[0].input_layernorm
+    norm.__class__ = type("Negated", (type(norm),), {"forward": lambda self, x: -x})
+
+
 EDITS = {
+    "class": swap_class,
     "values": lambda model: model.model.layers[0].self_attn.q_proj.weight.data.mul_(2),
     "attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 0.5),
     "top_k": lambda model: setattr(model.model.layers[1].block_sparse_moe.router, "top_k", 3),

@@ -12,9 +12,6 @@
 namespace moekit::cpu_matmul {
 namespace {
 
-// Otherwise the group formats stay on AVX-512. Both give the same bits.
-constexpr bool kGroupsUseTiles = true;
-
 struct alignas(64) TileConfig {
   uint8_t palette, start_row, reserved[14];
   uint16_t row_bytes[16];
@@ -300,7 +297,8 @@ void install_group_tiles(Microkernels& all, Format format) {
   kernels.gemm = GroupTiles<Sums, Source>::gemm;
   // Half of each product is padding.
   kernels.peak = [](int repeats) { return MatrixTiles<Sums, Source>::peak(repeats) / 2; };
-  kernels.gemm_min_tokens = 9;
+  // With fewer tokens AVX-512 is faster. Both give the same bits.
+  kernels.gemm_min_tokens = 12;
   kernels.tokens_per_read = 16;
   kernels.takes_whole_rows = true;
 }
@@ -317,13 +315,11 @@ void install_amx(Microkernels& kernels) {
   install_tiles<RowSums<kInt8Zero>, StoredLines<Format::kInt8>>(
       kernels_for(kernels, Format::kInt8));
   install_tiles<RowSums<kInt4Zero>, Int4Lines>(kernels_for(kernels, Format::kInt4));
-  if (kGroupsUseTiles) {
-    install_group_tiles<GroupSums<TileIsa>, Group4Lines>(kernels, Format::kGroup4);
-    install_group_tiles<GroupSums<TileIsa>, Group4Lines>(kernels, Format::kGroup4Wide);
-    install_group_tiles<OffsetSums<TileIsa>, NibbleLines>(kernels, Format::kGroup4Offset);
-    install_group_tiles<OffsetSums<TileIsa>, NibbleLines>(kernels, Format::kGroup4Zero);
-    install_group_tiles<OffsetSums<TileIsa>, NibbleLines>(kernels, Format::kGroup4K);
-  }
+  install_group_tiles<GroupSums<TileIsa>, Group4Lines>(kernels, Format::kGroup4);
+  install_group_tiles<GroupSums<TileIsa>, Group4Lines>(kernels, Format::kGroup4Wide);
+  install_group_tiles<OffsetSums<TileIsa>, NibbleLines>(kernels, Format::kGroup4Offset);
+  install_group_tiles<OffsetSums<TileIsa>, NibbleLines>(kernels, Format::kGroup4Zero);
+  install_group_tiles<OffsetSums<TileIsa>, NibbleLines>(kernels, Format::kGroup4K);
   kernels.begin_gemm = configure_tiles;
   kernels.end_gemm = release_tiles;
 }

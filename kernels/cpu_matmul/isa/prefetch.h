@@ -8,7 +8,7 @@
 namespace moekit::cpu_matmul {
 namespace {
 
-constexpr int kCacheLine = 64, kToL1 = 3, kToL2 = 2;
+constexpr int kCacheLine = 64, kToL1 = 3, kToL2 = 2, kReadOnce = 0;
 constexpr int kSubsteps = 4, kRoundWords = 2 * kSubsteps;
 
 template <int kLocality>
@@ -84,7 +84,7 @@ class Follower {
     for (int i = index * kLines / kSubsteps; i < end; ++i) {
       MOEKIT_UNROLL
       for (int run = 0; run < kRuns; ++run) {
-        prefetch<kToL1>(address_ + run * gap_ + i * kCacheLine);
+        prefetch<kLocality>(address_ + run * gap_ + i * kCacheLine);
       }
     }
   }
@@ -95,6 +95,8 @@ class Follower {
   }
 
  private:
+  // The CPUs that read two runs at once gain if the weights do not push all else out of their L3.
+  static constexpr int kLocality = kRuns == 2 ? kReadOnce : kToL1;
   static constexpr size_t kLead = kRuns == 1 ? 8192 : 640;
 
   uintptr_t strip_, next_, part_, next_part_, pace_, position_, address_ = 0, gap_ = 0;

@@ -33,8 +33,9 @@ def computed_rows(mask: Tensor | None, tokens: int) -> Tensor | None:
 
 
 def flat_rows(tensor: Tensor, rows: Tensor | None) -> Tensor:
-    tensor = tensor.reshape(-1, tensor.shape[-1])
-    return (tensor if rows is None else tensor[rows]).float().contiguous()
+    tensor = tensor.flatten(0, 1) if rows is None else tensor.flatten(0, 1)[rows]
+    # Between two tokens the caches are cold, and even a conversion that does nothing takes time.
+    return (tensor if tensor.dtype is torch.float32 else tensor.float()).contiguous()
 
 
 def spread_rows(values: Tensor, rows: Tensor | None, batch: int, tokens: int) -> Tensor:
@@ -85,7 +86,10 @@ def _run(
 
     rows = computed_rows(batch.mask, tokens)
     indices: Sequence[int] = range(sequences * tokens) if rows is None else rows.tolist()
-    cos, sin = (flat_rows(t.expand(sequences, tokens, -1), rows) for t in (batch.cos, batch.sin))
+    cos, sin = (
+        flat_rows(t if len(t) == sequences else t.expand(sequences, -1, -1), rows)
+        for t in (batch.cos, batch.sin)
+    )
     places = [i // tokens for i in indices], [past + i % tokens for i in indices]
     outputs = [n for n, i in enumerate(indices) if i % tokens >= tokens - kept]
     x = flat_rows(batch.x, rows)
@@ -108,4 +112,5 @@ def _run(
     if rows is not None:
         rows = rows[outputs]
         rows = rows // tokens * kept + rows % tokens - (tokens - kept)
-    return spread_rows(logits, rows, sequences, kept).to(dtype)
+    logits = spread_rows(logits, rows, sequences, kept)
+    return logits if dtype is torch.float32 else logits.to(dtype)

@@ -39,13 +39,15 @@ class Snapshot:
         self._dicts += [
             held for m in modules for held in (m._modules, m._parameters, m._buffers) if held
         ]
-        self._copies, self._writes = list(map(dict, self._dicts)), _native.count_writes(self._dicts)
+        self._copies = list(map(dict, self._dicts))
         self._code = [(vars(kind), dict(vars(kind))) for kind in classes]
+        self._watched = [*self._dicts, *classes, *modules]
+        self._fingerprint = _native.fingerprint(self._watched)
         self.tensors = [
             t
             for m in modules
             for t in (*m._parameters.values(), *m._buffers.values())
-            if t is not None
+            if t is not None and t.numel()
         ]
         self._addresses = list(map(Tensor.data_ptr, self.tensors))
 
@@ -53,16 +55,16 @@ class Snapshot:
         try:
             if not all(module.matrix is matrix for module, matrix in self._tied):
                 return False
-            # A token's weights have flushed the caches, so comparing the dicts takes a millisecond.
-            writes = _native.count_writes(self._dicts)
-            if (writes is None or writes != self._writes) and self._dicts != self._copies:
-                return False
-            self._writes = writes
-            return (
-                all(code == copy for code, copy in self._code)
+            # A token's weights have flushed the caches, so the comparisons take a millisecond.
+            fingerprint = _native.fingerprint(self._watched)
+            if (fingerprint is None or fingerprint != self._fingerprint) and not (
+                self._dicts == self._copies
+                and all(code == copy for code, copy in self._code)
                 and self._classes == list(map(type, self._modules))
-                and self._addresses == list(map(Tensor.data_ptr, self.tensors))
-            )
+            ):
+                return False
+            self._fingerprint = fingerprint
+            return self._addresses == list(map(Tensor.data_ptr, self.tensors))
         except (RuntimeError, ValueError):  # Two different tensors were compared.
             return False
 
