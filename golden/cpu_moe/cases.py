@@ -86,10 +86,15 @@ def build(
     if accumulate:
         options["accumulate_into"] = normal((tokens, hidden), 0.25 * gain**2, dtype)
 
-    layer = stacked(gate, up, down)
+    matrices = {"gate": gate, "up": up, "down": down}
+    if activation == "relu2":
+        del matrices["gate"]
+        options.pop("gate_bias", None)
+
+    layer = stacked(matrices.get("gate"), up, down)
     y = expert_layer(x, ids, weights, layer, experts, activation=activation, **options)
     inputs = {"x": x, "expert_ids": ids, "routing_weights": weights}
-    return {"gate": gate, "up": up, "down": down, **inputs, **options, "y": reproducible(y)}
+    return {**matrices, **inputs, **options, "y": reproducible(y)}
 
 
 def _case(name: str, seed: int, shape: Sequence[int], summary: str, **options: Any) -> Case:
@@ -125,4 +130,21 @@ CASES = (
         biases=True,
         accumulate=True,
     ),
+    _case(
+        "silu_limit",
+        9,
+        (21, 3, 2, 128, 128),
+        "SiLU with a limit of its own for the gate; both are reached",
+        activation="silu(limit=6,gate_limit=5)",
+        gain=3.0,
+    ),
+    _case(
+        "silu_cap",
+        10,
+        (21, 3, 2, 128, 128),
+        "SiLU with a scale, an offset and both tanh caps",
+        activation="silu(scale=1.5,up_offset=0.5,gate_cap=4,up_cap=6)",
+        gain=2.0,
+    ),
+    _case("relu2", 11, (21, 3, 2, 128, 203), "no gate; biases", activation="relu2", biases=True),
 )

@@ -1,6 +1,7 @@
 """The expert layer in float64, written to be read rather than to be fast."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from moekit.golden.arrays import Array, to_float64, to_numpy
 
 # Source expert -> (gate [I,H], up [I,H], down [H,I]), as arrays or tensors of any float type.
+# The gate is None for "relu2".
 ExpertWeights = Callable[[int], Sequence[Any]]
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
@@ -47,9 +49,44 @@ ACTIVATIONS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
+class CustomSilu:
+    """A name such as "silu(limit=10)", as a function of the gate and up projections."""
+
+    def __init__(self, name: str) -> None:
+        pairs = (setting.split("=") for setting in name.removeprefix("silu(")[:-1].split(","))
+        given = {key.strip(): float(number) for key, number in pairs}
+        self.scale, self.up_offset = given.pop("scale", 1.0), given.pop("up_offset", 0.0)
+        self.limit = given.pop("limit", math.inf)
+        self.gate_limit = given.pop("gate_limit", self.limit)
+        self.gate_cap, self.up_cap = given.pop("gate_cap", None), given.pop("up_cap", None)
+        if given:
+            raise ValueError(f"activation {name!r} has the unknown setting {min(given)}")
+
+    def __call__(self, gate: Array, up: Array) -> Any:
+        gate, up = np.minimum(gate, self.gate_limit), np.clip(up, -self.limit, self.limit)
+        share = _sigmoid(self.scale * gate)
+        return _capped(gate, self.gate_cap) * share * (_capped(up, self.up_cap) + self.up_offset)
+
+
+def _capped(values: Array, cap: float | None) -> Any:
+    return values if cap is None else cap * np.tanh(values / cap)
+
+
+def find_activation(name: str) -> Callable[[Any, Array], Array]:
+    """One of `ACTIVATIONS`, SiLU with settings, or "relu2", which has no gate and ignores it."""
+    if name in ACTIVATIONS:
+        return ACTIVATIONS[name]
+    if name == "relu2":
+        return lambda _, up: np.maximum(up, 0.0) ** 2
+    if re.fullmatch(r"silu\([^=,]+=[^=,]+(,[^=,]+=[^=,]+)*\)", str(name)):
+        return CustomSilu(name)
+    names = ", ".join([*ACTIVATIONS, "relu2"])
+    raise ValueError(f"activation must be one of {names} or silu(SETTING=NUMBER), got {name!r}")
+
+
 def stacked(gate: Any, up: Any, down: Any) -> ExpertWeights:
     """Serves experts from `gate` and `up` of shape [E,I,H] and `down` of shape [E,H,I]."""
-    return lambda expert: (gate[expert], up[expert], down[expert])
+    return lambda expert: (None if gate is None else gate[expert], up[expert], down[expert])
 
 
 def _project(inputs: Array, weight: Any, bias: Any, expert: int) -> Array:
@@ -80,8 +117,7 @@ def expert_layer(
     `num_experts`, `weights` and the biases speak of source experts. With `expert_map`, ids name its
     slots. An id of -1 or the number of slots contributes nothing, whatever its weight.
     """
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    activate = find_activation(activation)
     x, ids, routing = to_float64(x), to_numpy(expert_ids), to_float64(routing_weights)
     if ids.shape != routing.shape or ids.shape[:-1] != x.shape[:-1]:
         raise ValueError(
@@ -96,8 +132,8 @@ def expert_layer(
     for expert in np.unique(sources[sources >= 0]).tolist():
         token, choice = np.nonzero(sources == expert)
         gate, up, down = weights(expert)
-        intermediate = ACTIVATIONS[activation](
-            _project(tokens[token], gate, gate_bias, expert),
+        intermediate = activate(
+            None if gate is None else _project(tokens[token], gate, gate_bias, expert),
             _project(tokens[token], up, up_bias, expert),
         )
         output = _project(intermediate, down, down_bias, expert)

@@ -40,20 +40,21 @@ def draw(
     by_row = busiest_rows(routing, tokens, top_k, experts) * (40 * hidden + 112 * intermediate)
     biases_bytes = 48 * experts * (hidden + intermediate)
     require_memory(weights_bytes + biases_bytes + by_token + by_row, "the case")
+    rows = intermediate if activation == "relu2" else 2 * intermediate
     floats = {
         "x": rng.standard_normal((tokens, hidden)),
-        "gate_up": rng.standard_normal((experts, 2 * intermediate, hidden)) / np.sqrt(hidden),
+        "gate_up": rng.standard_normal((experts, rows, hidden)) / np.sqrt(hidden),
         "down": rng.standard_normal((experts, hidden, intermediate)) / np.sqrt(intermediate),
         "dy": rng.standard_normal((tokens, hidden)),
     }
     if biases:
-        floats["gate_up_bias"] = rng.standard_normal((experts, 2 * intermediate)) / 2
+        floats["gate_up_bias"] = rng.standard_normal((experts, rows)) / 2
         floats["down_bias"] = rng.standard_normal((experts, hidden)) / 4
-    if activation == "gpt_oss":
+    if activation == "gpt_oss" or "limit" in activation:
         # The gradient jumps at a clamp. Odd eighths pass both clamps but round across neither.
         floats["x"] = np.round(floats["x"])
         floats["gate_up"] = np.round(floats["gate_up"] * 16) / 4
-        floats["gate_up_bias"] = rng.randint(-4, 4, (experts, 2 * intermediate)) / 4 + 1 / 8
+        floats["gate_up_bias"] = rng.randint(-4, 4, (experts, rows)) / 4 + 1 / 8
 
     weights = rng.uniform(0.5, 1.5, (tokens, top_k)) / top_k
     if routing == "holes":
@@ -90,4 +91,28 @@ CASES = (
     _case("gelu", 5, (31, 3, 2, 64, 64), "GELU by erf", activation="gelu"),
     _case("gelu_tanh", 6, (31, 3, 2, 64, 64), "GELU by tanh", activation="gelu_tanh"),
     _case("gpt_oss", 7, (21, 4, 2, 96, 96), "clamps and biases", activation="gpt_oss", biases=True),
+    _case(
+        "silu_limit",
+        8,
+        (21, 3, 2, 64, 64),
+        "SiLU with a limit of its own for the gate; both are reached",
+        activation="silu(limit=6,gate_limit=5)",
+        biases=True,
+    ),
+    _case(
+        "silu_cap",
+        9,
+        (21, 3, 2, 64, 64),
+        "SiLU with a scale, an offset and both tanh caps",
+        activation="silu(scale=1.5,up_offset=0.5,gate_cap=2,up_cap=3)",
+    ),
+    _case(
+        "relu2",
+        10,
+        (33, 4, 3, 72, 80),
+        "no gate; ids -1 and E",
+        activation="relu2",
+        routing="holes",
+        biases=True,
+    ),
 )

@@ -7,12 +7,32 @@ import numpy as np
 
 from moekit.golden.arrays import Array, to_float64, to_numpy
 from moekit.golden.cpu_moe import ACTIVATIONS, expert_layer, stacked
+from moekit.golden.cpu_moe.reference import CustomSilu, find_activation
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
+def _cap_and_slope(values: Array, cap: float | None) -> tuple[Any, Any]:
+    if cap is None:
+        return values, 1.0
+    return cap * np.tanh(values / cap), 1 - np.tanh(values / cap) ** 2
+
+
+def _custom_slopes(form: CustomSilu, gate: Array, up: Array) -> list[Array]:
+    clamped = np.minimum(gate, form.gate_limit)
+    share = (1 + np.tanh(form.scale * clamped / 2)) / 2
+    g, g_slope = _cap_and_slope(clamped, form.gate_cap)
+    u, u_slope = _cap_and_slope(np.clip(up, -form.limit, form.limit), form.up_cap)
+    by_gate = share * (g_slope + form.scale * g * (1 - share)) * (u + form.up_offset)
+    return [by_gate * (gate <= form.gate_limit), g * share * u_slope * (np.abs(up) <= form.limit)]
+
+
 def _slopes(activation: str, gate: Array, up: Array) -> list[Array]:
-    """Returns the activation's derivatives by the gate and by the up projection."""
+    """Returns the activation's derivatives by the gate, if any, and by the up projection."""
+    if activation == "relu2":
+        return [2 * np.maximum(up, 0.0)]
+    if activation not in ACTIVATIONS:
+        return _custom_slopes(CustomSilu(activation), gate, up)
     if activation == "gpt_oss":
         share = 1 / (1 + np.exp(-1.702 * np.minimum(gate, 7.0)))
         by_gate = share * (1 + 1.702 * gate * (1 - share)) * (np.clip(up, -7.0, 7.0) + 1)
@@ -53,10 +73,15 @@ def with_gradients(
     dx, d_gate_up, d_down, d_weights, d_first_bias, d_last_bias = map(
         np.zeros_like, (x, gate_up, down, weights, first_bias, last_bias)
     )
+    activate = find_activation(activation)
+
+    def halves(values: Array) -> list[Any]:
+        return [None, values] if activation == "relu2" else np.split(values, 2, axis=1)
+
     for expert in range(experts):
         token, choice = np.nonzero(ids == expert)
-        gate, up = np.split(x[token] @ gate_up[expert].T + first_bias[expert], 2, axis=1)
-        hidden = ACTIVATIONS[activation](gate, up)
+        gate, up = halves(x[token] @ gate_up[expert].T + first_bias[expert])
+        hidden = activate(gate, up)
         output = hidden @ down[expert].T + last_bias[expert]
         d_weights[token, choice] = (output * dy[token]).sum(axis=1)
         d_output = weights[token, choice, None] * dy[token]
@@ -66,8 +91,8 @@ def with_gradients(
         d_gate_up[expert], d_first_bias[expert] = d_pre.T @ x[token], d_pre.sum(axis=0)
         np.add.at(dx, token, d_pre @ gate_up[expert])
 
-    gate_bias, up_bias = np.split(first_bias, 2, axis=1)
-    gates, ups = np.split(gate_up, 2, axis=1)
+    gate_bias, up_bias = halves(first_bias)
+    gates, ups = halves(gate_up)
     y = expert_layer(
         *(x, ids, weights, stacked(gates, ups, down), experts),
         activation=activation,

@@ -153,9 +153,10 @@ struct Microkernels {
   FormatKernels float32;
   void (*plain_gemm)(const PlainStrip&, const Product&);
 
-  // h[token][16] = the activation of product[token][32] + bias[32]. `bias` may be null.
-  void (*activate)(Activation, const float* product, int tokens, const float* bias, float* h,
-                   ptrdiff_t h_stride);
+  // h[token][16] = the activation of product[token][32] + bias[32], or h[token][32] if it has no
+  // gate. `bias` may be null.
+  void (*activate)(Activation, const CustomSilu&, const float* product, int tokens,
+                   const float* bias, float* h, ptrdiff_t h_stride);
   // y[rows[i]][32] += weights[i] * (product[i][32] + bias[32]). `bias` may be null.
   void (*combine)(const float* product, int tokens, const float* bias, const int32_t* rows,
                   const float* weights, float* y);

@@ -19,6 +19,7 @@ from moekit.kernels.base.torch.checks import (
 )
 from moekit.kernels.cpu_moe import _call, _packing, _storage, tuning
 from moekit.kernels.cpu_moe._spec import Tiling
+from moekit.kernels.formats import UNGATED
 
 DEFAULT_MAX_LEN = 4096
 _NO_GRADIENT = "CpuExperts has no gradient; train with moe_experts"
@@ -56,7 +57,7 @@ class CpuExperts:
     @classmethod
     def from_weights(
         cls,
-        gate: torch.Tensor,
+        gate: torch.Tensor | None,
         up: torch.Tensor,
         down: torch.Tensor,
         format: str = "int8",
@@ -64,16 +65,20 @@ class CpuExperts:
     ) -> Self:
         """Packs `gate` and `up` of shape [E,I,H] and `down` of shape [E,H,I].
 
-        The options are those of `from_experts`.
+        `gate` is None for "relu2". The options are those of `from_experts`.
         """
-        for name, weights in {"gate": gate, "up": up, "down": down}.items():
+        ungated = gate is None and options.get("activation") == UNGATED
+        label, first = ("up", up) if ungated else ("gate", gate)
+        for name, weights in {label: first, "up": up, "down": down}.items():
             check_cpu_tensor(name, weights)
-        if gate.dim() != 3 or not gate.numel():
-            raise ValueError(f"gate must have shape [E, I, H], got {list(gate.shape)}")
-        experts, intermediate, hidden = gate.shape
-        check_shape("up", up, gate.shape)
+        assert first is not None
+        if first.dim() != 3 or not first.numel():
+            raise ValueError(f"{label} must have shape [E, I, H], got {list(first.shape)}")
+        experts, intermediate, hidden = first.shape
+        check_shape("up", up, first.shape)
         check_shape("down", down, (experts, hidden, intermediate))
-        triples = zip(gate.detach(), up.detach(), down.detach(), strict=True)
+        gates = [None] * experts if gate is None else gate.detach()
+        triples = zip(gates, up.detach(), down.detach(), strict=True)
         return cls.from_experts(triples, experts, format, **options)
 
     @classmethod
@@ -98,7 +103,8 @@ class CpuExperts:
         Args:
             format: "bf16", "int8" or "int4" for float tensors; "group4" for `Group4` matrices,
                 and likewise the other group formats. "A+B" is A for gate and up, and B for down.
-            activation: "silu", "gelu", "gelu_tanh" or "gpt_oss".
+            activation: "silu", "gelu", "gelu_tanh", "gpt_oss", SiLU with settings as in
+                "silu(limit=10)", or "relu2", for which each gate is None.
             gate_bias, up_bias, down_bias: A row for each source expert.
             expert_map: The source expert of each slot. Ids then name slots.
             max_len: Tokens run in chunks of at most this many, which bounds scratch memory.
@@ -231,16 +237,16 @@ class CpuExperts:
         out = None if addend is None else addend.detach().clone()
         return self._run(x, ids, weights, out, out is not None)
 
-    def dequantize(self, expert: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The gate, up and down that a slot really computes with, in float32."""
+    def dequantize(self, expert: int) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        """The gate (or None), up and down that a slot really computes with, in float32."""
         expert = check_integer("expert", expert, 0, self.num_experts - 1)
-        gate, up, down = (
+        *inward, down = (
             torch.empty(shape, dtype=torch.float32, device="cpu")
             for shape in self._packed.spec.matrix_shapes.values()
         )
-        self._packed.native.gate_up.unpack(expert, [address("gate", gate), address("up", up)])
+        self._packed.native.gate_up.unpack(expert, [address("up", part) for part in inward])
         self._packed.native.down.unpack(expert, [address("down", down)])
-        return gate, up, down
+        return inward[0] if len(inward) == 2 else None, inward[-1], down
 
     @property
     def native(self) -> Any:

@@ -16,7 +16,7 @@ from moekit.kernels.base.torch.checks import (
 )
 from moekit.kernels.cpu_moe import _spec
 from moekit.kernels.cpu_moe._spec import Encoding, Spec
-from moekit.kernels.formats import DTYPE_CODES, WEIGHT_FORMATS, layer_formats
+from moekit.kernels.formats import DTYPE_CODES, UNGATED, WEIGHT_FORMATS, layer_formats
 from moekit.kernels.formats.group4 import GROUP_SIZE, MATRIX_TYPES, SCALE_BLOCK, Group4K
 
 
@@ -32,8 +32,8 @@ class Packed:
 
     def __post_init__(self) -> None:
         biases = (self.biases.get(name) for name in self.spec.bias_sizes)
-        gate, up, down = (0 if bias is None else bias.data_ptr() for bias in biases)
-        self.native.gate_up.set_bias([gate, up])
+        *inward, down = (0 if bias is None else bias.data_ptr() for bias in biases)
+        self.native.gate_up.set_bias(inward)
         self.native.down.set_bias([down])
 
     def __reduce__(self) -> NoReturn:
@@ -133,7 +133,8 @@ def _pack_expert(packed: Packed, expert: int, slots: list[int], triple: Sequence
     ]
     for slot in slots:
         try:
-            packed.native.pack(slot, [arguments for arguments, _ in sources])
+            # Without a gate, the first is ignored.
+            packed.native.pack(slot, [sources[at][0] for at in (0, -2, -1)])
         except ValueError as error:
             # The native layer knows an expert only by its slot.
             raise ValueError(str(error).replace(f"expert {slot} ", f"expert {expert} ")) from None
@@ -145,6 +146,8 @@ def _biases_by_slot(
     by_slot = {}
     for name, bias in biases.items():
         if bias is not None:
+            if name not in spec.bias_sizes:
+                raise ValueError(f"{name} must be None, because {spec.activation} has no gate")
             check_cpu_tensor(name, bias)
             check_shape(name, bias, (num_experts, spec.bias_sizes[name]))
             by_slot[name] = bias.detach()[sources].float().contiguous()
@@ -175,8 +178,12 @@ def pack(
             raise ValueError(f"triples has more than num_experts = {num_experts} items")
         if not isinstance(triple, tuple | list) or len(triple) != 3:
             raise TypeError("each item of triples must be (gate, up, down)")
+        if activation == UNGATED:
+            if triple[0] is not None:
+                raise ValueError(f"gate must be None, because {activation} has no gate")
+            triple = triple[1:]
         if packed is None:
-            spec = _first_spec(triple[0], triple[2], format, len(sources), activation)
+            spec = _first_spec(triple[0], triple[-1], format, len(sources), activation)
             by_slot = _biases_by_slot(spec, biases, num_experts, sources)
             packed = Packed(spec, spec.allocate(pool, isa), pool, by_slot)
         slots = [slot for slot, source in enumerate(sources) if source == expert]

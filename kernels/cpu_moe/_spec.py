@@ -10,7 +10,13 @@ from moekit.kernels._native import cpu_moe as _native
 from moekit.kernels.base.cpu import CpuPool, find_isa
 from moekit.kernels.base.torch.checks import check_choice, check_integer
 from moekit.kernels.cpu_matmul import MAX_SIDE, packed_bytes
-from moekit.kernels.formats import ACTIVATIONS, DTYPE_CODES, WEIGHT_FORMATS, layer_formats
+from moekit.kernels.formats import (
+    DTYPE_CODES,
+    UNGATED,
+    WEIGHT_FORMATS,
+    find_activation,
+    layer_formats,
+)
 
 SCALE_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 NO_TABLE = (0,) * 16
@@ -54,7 +60,7 @@ class Spec:
 
     def __post_init__(self) -> None:
         formats = checked_formats(self.format)
-        check_choice("activation", self.activation, ACTIVATIONS)
+        find_activation(self.activation)
         check_choice("scale_type", self.scale_type, SCALE_TYPES)
         check_choice("down_scale_type", self.down_scale_type, SCALE_TYPES)
         check_integer("num_experts", self.num_experts, 1)
@@ -80,12 +86,14 @@ class Spec:
     def expert_bytes(self) -> tuple[int, int]:
         """One expert's packed gate and up, and its packed down."""
         shapes, (gate_up, down) = self.matrix_shapes, layer_formats(self.format)
-        return packed_bytes(gate_up, *shapes["gate"], 2), packed_bytes(down, *shapes["down"])
+        inward = packed_bytes(gate_up, *shapes["up"], len(shapes) - 1)
+        return inward, packed_bytes(down, *shapes["down"])
 
     @property
     def matrix_shapes(self) -> dict[str, tuple[int, int]]:
         inward = self.intermediate_size, self.hidden_size
-        return {"gate": inward, "up": inward, "down": inward[::-1]}
+        gate = {} if self.activation == UNGATED else {"gate": inward}
+        return {**gate, "up": inward, "down": inward[::-1]}
 
     @property
     def bias_sizes(self) -> dict[str, int]:
@@ -95,6 +103,7 @@ class Spec:
         """Makes the native layer, on its own memory unless addresses are `borrowed`."""
         needed = 0 if any(borrowed) else self.num_experts * sum(self.expert_bytes)
         require_memory(needed, "a layer of packed experts")
+        activation = find_activation(self.activation)
         try:
             return _native.make_layer(
                 [
@@ -104,7 +113,7 @@ class Spec:
                 self.num_experts,
                 self.hidden_size,
                 self.intermediate_size,
-                ACTIVATIONS[self.activation].code,
+                (activation.code, activation.custom),
                 find_isa(isa).name,
                 pool.native,
                 *borrowed,

@@ -113,10 +113,14 @@ std::pair<Format, GroupCode> read_encoding(const Encoding& encoding) {
   return {Format(format), code};
 }
 
+// An activation's code, and the fields of its CustomSilu.
+using Form = std::pair<int, std::array<float, sizeof(CustomSilu) / sizeof(float)>>;
+
 std::shared_ptr<Layer> make_layer(const std::array<Encoding, 2>& encodings, int experts, int hidden,
-                                  int intermediate, int activation, const std::string& isa,
+                                  int intermediate, const Form& form, const std::string& isa,
                                   std::shared_ptr<Pool> pool, uintptr_t gate_up, uintptr_t down) {
-  LayerSpec spec{{}, experts, hidden, intermediate, Activation(activation)};
+  LayerSpec spec{{}, experts, hidden, intermediate, Activation(form.first)};
+  std::memcpy(&spec.custom, form.second.data(), sizeof spec.custom);
   std::tie(spec.format, spec.code) = read_encoding(encodings[0]);
   std::tie(spec.down_format, spec.down_code) = read_encoding(encodings[1]);
   return std::make_shared<Layer>(spec, find_path(isa), pool, at<uint8_t>(gate_up),

@@ -12,7 +12,7 @@ namespace moekit::cpu_moe {
 
 Chunk::Layout::Layout(const Layer& layer, const Tiling& tiling, const Extents& extents, int tokens)
     : token_blocks(layer.gate_up.kernels.token_blocks(layer.gate_up.depth)),
-      h_stride((layer.gate_up.strips() | 1) * kGateRows),
+      h_stride(((layer.gate_up.strips() * 2 / layer.spec.parts()) | 1) * kGateRows),
       y_stride(ptrdiff_t{tokens | 1} * kStripRows) {
   const int depth = std::max(layer.gate_up.depth, layer.down.depth);
   k_block = std::min(tiling.k_block, depth);
@@ -132,9 +132,9 @@ class Chunk::Worker : Layout {
       const Span ahead =
           strip + 1 < task.end ? matrix.strip(unit.expert, strip + 1) : first_span(next = claim());
       multiply(matrix, unit, strip, panel_, ahead);
-      layer_.path.kernels.activate(layer_.spec.activation, product_, unit.tokens,
-                                   matrix.bias_of(unit.expert, strip), h + strip * kGateRows,
-                                   h_stride);
+      layer_.path.kernels.activate(layer_.spec.activation, layer_.spec.custom, product_,
+                                   unit.tokens, matrix.bias_of(unit.expert, strip),
+                                   h + strip * layer_.spec.strip_outputs(), h_stride);
     }
     if ((progress(unit) += task.end - task.begin) == gate_up_strips_) {
       for (int i = 0; i < unit.tokens; ++i) {

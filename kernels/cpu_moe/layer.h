@@ -18,8 +18,13 @@ struct LayerSpec {
   // By default, those of gate and up.
   std::optional<Format> down_format{};
   std::optional<GroupCode> down_code{};
+  CustomSilu custom{};
 
-  MatrixSpec gate_up() const { return {format, intermediate, hidden, 2, experts, code}; }
+  // Without a gate, `gate_up` holds just the up projection.
+  int parts() const { return activation == Activation::kRelu2 ? 1 : 2; }
+  // The intermediate values that a strip of `gate_up` yields.
+  int strip_outputs() const { return kStripRows / parts(); }
+  MatrixSpec gate_up() const { return {format, intermediate, hidden, parts(), experts, code}; }
   MatrixSpec down() const {
     return {down_format.value_or(format), hidden, intermediate, 1, experts,
             down_code.value_or(code)};
@@ -36,15 +41,16 @@ struct Layer {
         gate_up(spec.gate_up(), path, pool, borrowed_gate_up),
         down(spec.down(), path, pool, borrowed_down) {}
 
-  // gate and up are [intermediate][hidden], down is [hidden][intermediate].
+  // gate and up are [intermediate][hidden], down is [hidden][intermediate]. A layer without a gate
+  // ignores `gate`.
   template <typename Source, typename DownSource>
   void pack(int expert, Source gate, Source up, DownSource down) {
     const Source sources[] = {gate, up};
-    const int bad = gate_up.pack(expert, sources);
+    const int bad = gate_up.pack(expert, sources + 2 - spec.parts());
     if (bad < 0 && this->down.pack(expert, &down) < 0) return;
-    throw std::invalid_argument(std::string(bad == 0   ? "gate"
-                                            : bad == 1 ? "up"
-                                                       : "down") +
+    throw std::invalid_argument(std::string(bad < 0                   ? "down"
+                                            : bad + 1 == spec.parts() ? "up"
+                                                                      : "gate") +
                                 " of expert " + std::to_string(expert) +
                                 " has a weight that is not finite");
   }

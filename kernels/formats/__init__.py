@@ -4,6 +4,7 @@ A row's `code` is its number in native code. Importing this does not import torc
 """
 
 import csv
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,8 +28,17 @@ class Activation(NamedTuple):
     curve: str  # "kSigmoid" or "kNormalCdf"
     scale: float
     cubic: float
-    limit: float
+    limit: float  # Of the up projection. As for the last three, 0 means none.
     up_offset: float
+    gate_limit: float = 0.0
+    gate_cap: float = 0.0
+    up_cap: float = 0.0
+
+    @property
+    def custom(self) -> tuple[float, ...]:
+        """The values of `CUSTOM_FIELDS`."""
+        limits = self.gate_limit or math.inf, self.limit or math.inf
+        return self.scale, *limits, self.up_offset, self.gate_cap, self.up_cap
 
 
 def _rows(table: str) -> Iterator[tuple[int, list[str]]]:
@@ -47,9 +57,42 @@ WEIGHT_FORMATS = {
 FLOAT_PACKED_FORMATS = tuple(name for name, row in WEIGHT_FORMATS.items() if row.packs_floats)
 DENSE_FORMATS = ("int8", "int4")
 ACTIVATIONS = {
-    name: Activation(code, curve, *map(float, numbers))
-    for code, (name, curve, *numbers) in _rows("activations")
+    name: Activation(code, curve, *map(float, (scale, cubic, limit, up_offset, limit)))
+    for code, (name, curve, scale, cubic, limit, up_offset) in _rows("activations")
 }
+UNGATED = "relu2"
+CUSTOM_FIELDS = ("scale", "gate_limit", "up_limit", "up_offset", "gate_cap", "up_cap")  # CustomSilu
+_SETTINGS = ("scale", "limit", "gate_limit", "up_offset", "gate_cap", "up_cap")
+_CUSTOM_CODE, _UNGATED_CODE = len(ACTIVATIONS), len(ACTIVATIONS) + 1
+
+
+def find_activation(name: str) -> Activation:
+    """Takes the name of a row, "relu2", or SiLU with settings, as in "silu(limit=10)"."""
+    if isinstance(name, str) and name in ACTIVATIONS:
+        return ACTIVATIONS[name]
+    if name == UNGATED:
+        return Activation(_UNGATED_CODE, "", 1.0, 0.0, 0.0, 0.0)
+    if not (isinstance(name, str) and name.startswith("silu(") and name.endswith(")")):
+        names = ", ".join([*ACTIVATIONS, UNGATED])
+        raise ValueError(f"activation must be one of {names} or silu(SETTING=NUMBER), got {name!r}")
+    given: dict[str, float] = {}
+    for setting in name[len("silu(") : -1].split(","):
+        key, _, text = setting.partition("=")
+        if (key := key.strip()) not in _SETTINGS or key in given:
+            raise ValueError(f"activation {name!r} may set each of {', '.join(_SETTINGS)} once")
+        try:
+            given[key] = float(text)
+        except ValueError:
+            given[key] = math.nan
+        # The kernels hold these, and a cap's reciprocal, as float32.
+        if not (lowest := -1e30 if key == "up_offset" else 1e-30) <= given[key] <= 1e30:
+            raise ValueError(f"activation {name!r}: {key} must be a number from {lowest} to 1e30")
+    limit = given.get("limit", 0.0)
+    return Activation(
+        *(_CUSTOM_CODE, "kSigmoid", given.get("scale", 1.0), 0.0, limit),
+        *(given.get("up_offset", 0.0), given.get("gate_limit", limit)),
+        *(given.get("gate_cap", 0.0), given.get("up_cap", 0.0)),
+    )
 
 
 def layer_formats(format: str) -> tuple[str, str]:

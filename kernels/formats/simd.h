@@ -37,5 +37,21 @@ MOEKIT_INLINE F32 gated(F32 g, F32 u) {
   return g * (Gating::kCurve == Curve::kSigmoid ? sigmoid(z) : normal_cdf(z)) * u;
 }
 
+template <Activation kRow>
+MOEKIT_INLINE F32 gated(Gating<kRow>, F32 g, F32 u) {
+  return gated<Gating<kRow>>(g, u);
+}
+
+MOEKIT_INLINE F32 capped(F32 v, float cap) {
+  return cap == 0 ? v : hyperbolic_tangent(v * (1 / cap)) * cap;
+}
+
+MOEKIT_INLINE F32 gated(const CustomSilu& form, F32 g, F32 u) {
+  g = smaller(splat(form.gate_limit), g);
+  u = larger(splat(-form.up_limit), smaller(splat(form.up_limit), u));
+  const F32 share = sigmoid(g * form.scale);
+  return capped(g, form.gate_cap) * share * (capped(u, form.up_cap) + form.up_offset);
+}
+
 }  // namespace
 }  // namespace moekit

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.kernels.formats.gating import activate
+from moekit.kernels.formats.gating import activate_fused
 from moekit.kernels.gpu_moe._routing import Routing
 
 
@@ -32,8 +32,8 @@ def forward(
             [None] * len(counts) if down_bias is None else down_bias.unbind(),
             strict=True,
         ):
-            gate, up = F.linear(rows, first, first_bias).float().chunk(2, dim=-1)
-            hidden = activate(gate, up, activation).to(x.dtype)
+            pre = F.linear(rows, first, first_bias).float()
+            hidden = activate_fused(pre, activation).to(x.dtype)
             outputs.append(F.linear(hidden, second, second_bias))
         weighted = torch.cat(outputs).float() * weights.flatten()[slots, None]
         by_slot = F.pad(weighted, (0, 0, 0, routing.slots - len(slots)))[routing.inverse]

@@ -8,7 +8,7 @@ from torch.library import custom_op
 
 from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.base.torch.checks import check_choice, check_tensor
-from moekit.kernels.formats import ACTIVATIONS
+from moekit.kernels.formats import UNGATED, find_activation
 from moekit.kernels.gpu_moe import _backends, _composite, _passes, _routing
 from moekit.kernels.gpu_moe._checks import check_ids, check_like
 from moekit.kernels.gpu_moe._routing import Routing, table_size
@@ -31,7 +31,8 @@ def moe_experts(
 
     `x` is [...,H], `gate_up` [E,2I,H] with the gate first, `down` [E,H,I], and the ids and routing
     weights [...,K]. The biases are [E,2I] and [E,H]. Ids -1 and E contribute nothing. `activation`
-    is "silu", "gelu", "gelu_tanh" or "gpt_oss". A `backend` given by name never falls back.
+    is "silu", "gelu", "gelu_tanh", "gpt_oss", SiLU with settings as in "silu(limit=10)", or
+    "relu2", which has no gate, so that 2I is I. A `backend` given by name never falls back.
     """
     _check(x, gate_up, down, expert_ids, routing_weights, gate_up_bias, down_bias, activation)
     shape, dtype, device_type = x.shape, x.dtype, "cuda" if x.is_cuda else x.device.type
@@ -89,7 +90,7 @@ def _check(
     down_bias: Tensor | None,
     activation: str,
 ) -> None:
-    check_choice("activation", activation, ACTIVATIONS)
+    find_activation(activation)
     check_tensor("x", x)
     check_tensor("gate_up", gate_up)
     check_tensor("down", down)
@@ -99,13 +100,14 @@ def _check(
         raise ValueError(f"down must be [E,H,I] and not empty, got {list(down.shape)}")
     # A plain tuple is several times as quick to slice as a torch.Size.
     (experts, hidden, width), device, leading = down.shape, down.device, tuple(x.shape)[:-1]
-    check_like("gate_up", gate_up, (experts, 2 * width, hidden), device)
+    rows = width if activation == UNGATED else 2 * width
+    check_like("gate_up", gate_up, (experts, rows, hidden), device)
     check_like("x", x, (*leading, hidden), device)
     check_like("expert_ids", expert_ids, (*leading, expert_ids.shape[-1]), device)
     check_like("routing_weights", routing_weights, expert_ids.shape, device)
     if gate_up_bias is not None:
         check_tensor("gate_up_bias", gate_up_bias)
-        check_like("gate_up_bias", gate_up_bias, (experts, 2 * width), device)
+        check_like("gate_up_bias", gate_up_bias, (experts, rows), device)
     if down_bias is not None:
         check_tensor("down_bias", down_bias)
         check_like("down_bias", down_bias, (experts, hidden), device)

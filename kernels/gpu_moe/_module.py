@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from moekit.kernels.base.torch import ops
 from moekit.kernels.base.torch.checks import check_choice
-from moekit.kernels.formats import ACTIVATIONS
+from moekit.kernels.formats import UNGATED, find_activation
 from moekit.kernels.formats.gating import activate
 from moekit.kernels.gpu_moe._checks import check_positive
 from moekit.kernels.gpu_moe._experts import moe_experts
@@ -41,7 +41,7 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         check_positive(intermediate_size=intermediate_size)
-        check_choice("activation", activation, ACTIVATIONS)
+        find_activation(activation)
         if num_shared_experts != 0:
             check_positive(num_shared_experts=num_shared_experts)
         place: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -115,8 +115,9 @@ class _Experts(nn.Module):
             return nn.Parameter(torch.empty(experts, *shape, **place))
 
         self.activation = activation
-        self.gate_up_proj, self.down_proj = parameter(2 * width, hidden), parameter(hidden, width)
-        self.gate_up_proj_bias = parameter(2 * width) if bias else None
+        rows = width if activation == UNGATED else 2 * width
+        self.gate_up_proj, self.down_proj = parameter(rows, hidden), parameter(hidden, width)
+        self.gate_up_proj_bias = parameter(rows) if bias else None
         self.down_proj_bias = parameter(hidden) if bias else None
         self.reset_parameters()
 
@@ -148,7 +149,8 @@ class _Experts(nn.Module):
         for name, parameter in self.named_parameters():
             if prefix + name in state_dict:
                 continue
-            parts = ("gate", "up") if name.startswith("gate_up") else ("down",)
+            inward = ("up",) if self.activation == UNGATED else ("gate", "up")
+            parts = inward if name.startswith("gate_up") else ("down",)
             kind = "bias" if name.endswith("bias") else "weight"
             keys = [f"{prefix}{e}.{p}_proj.{kind}" for e in range(len(parameter)) for p in parts]
             if not any(key in state_dict for key in keys):
@@ -169,10 +171,12 @@ class _SharedExperts(nn.Module):
     def __init__(self, hidden: int, width: int, activation: str, bias: bool, **place: Any) -> None:
         super().__init__()
         self.activation = activation
-        self.gate_proj = nn.Linear(hidden, width, bias, **place)
+        gated = activation != UNGATED
+        self.gate_proj = nn.Linear(hidden, width, bias, **place) if gated else None
         self.up_proj = nn.Linear(hidden, width, bias, **place)
         self.down_proj = nn.Linear(width, hidden, bias, **place)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.down_proj(activate(self.gate_proj(x), self.up_proj(x), self.activation))
+        gate = x if self.gate_proj is None else self.gate_proj(x)
+        y: Tensor = self.down_proj(activate(gate, self.up_proj(x), self.activation))
         return y

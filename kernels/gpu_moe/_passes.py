@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from moekit.kernels.gpu_moe import _routing
+from moekit.kernels.formats import UNGATED
+from moekit.kernels.gpu_moe import _routing, _ungated
 from moekit.kernels.gpu_moe._backends import load_gemms
 from moekit.kernels.gpu_moe._routing import Routing
 from moekit.kernels.gpu_moe.cuda import _decode
@@ -34,7 +35,10 @@ def forward(
     if routing.slots == 0:
         return x.new_empty(x.shape), x.new_empty(0, gate_up.shape[1]), routing.table
     gemms = load_gemms(backend)
-    hidden, pre = gemms.up(x, gate_up, gate_up_bias, routing, activation, keep)
+    if activation == UNGATED:
+        hidden, pre = _ungated.up(gemms, x, gate_up, gate_up_bias, routing, keep)
+    else:
+        hidden, pre = gemms.up(x, gate_up, gate_up_bias, routing, activation, keep)
     outputs = gemms.project(hidden, down, down_bias, routing, True)
     del hidden
     return _routing.combine(outputs, weights, routing), pre, routing.table
@@ -64,7 +68,11 @@ def backward(
         return [t.new_zeros(t.shape) for t, need in zip(likes, needs, strict=True) if need]
     gemms, dy = load_gemms(backend), dy.contiguous()
     dx = d_gate_up = d_down = d_gate_up_bias = d_down_bias = None
-    d_pre, weighted, d_weights = gemms.activation_grad(dy, down, pre, weights, routing, activation)
+    d_pre, weighted, d_weights = (
+        _ungated.activation_grad(gemms, dy, down, pre, weights, routing)
+        if activation == UNGATED
+        else gemms.activation_grad(dy, down, pre, weights, routing, activation)
+    )
     if needs[2]:
         d_down = gemms.weight_grad(dy, weighted, routing, False)
     del weighted

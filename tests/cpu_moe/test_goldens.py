@@ -17,7 +17,7 @@ def test_golden(case, format, isa):
     expert_map, start = t.get("expert_map"), t.get("accumulate_into")
     inputs = t["x"], t["expert_ids"], t["routing_weights"]
 
-    weights = t["gate"], t["up"], t["down"]
+    weights = t.get("gate"), t["up"], t["down"]
     layer = CpuExperts.from_weights(
         *weights, format=format, isa=isa, activation=activation, expert_map=expert_map, **biases
     )

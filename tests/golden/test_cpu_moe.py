@@ -23,17 +23,22 @@ TORCH_ACTIVATIONS = {
     "gelu": lambda gate, up: functional.gelu(gate) * up,
     "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
     "gpt_oss": gpt_oss,
+    "silu(limit=6,gate_limit=5)": lambda g, u: functional.silu(g.clamp(max=5)) * u.clamp(-6, 6),
+    "silu(scale=1.5,up_offset=0.5,gate_cap=4,up_cap=6)": lambda gate, up: (
+        4 * (gate / 4).tanh() * (1.5 * gate).sigmoid() * (6 * (up / 6).tanh() + 0.5)
+    ),
+    "relu2": lambda _, up: functional.relu(up) ** 2,
 }
 
 
 def token_by_token(golden):
     t = {name: to_torch(array).double() for name, array in golden.tensors.items()}
-    slots = list(golden.tensors.get("expert_map", range(len(t["gate"]))))
+    slots = list(golden.tensors.get("expert_map", range(len(t["up"]))))
     y = t.get("accumulate_into", torch.zeros_like(t["x"]))
 
     def project(name, expert, values):
         bias = t[f"{name}_bias"][expert] if f"{name}_bias" in t else 0
-        return t[name][expert] @ values + bias
+        return t[name][expert] @ values + bias if name in t else None
 
     for (token, choice), slot in np.ndenumerate(golden["expert_ids"]):
         if slot not in (-1, len(slots)):

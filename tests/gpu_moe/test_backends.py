@@ -80,7 +80,7 @@ def test_an_activation_that_torch_has_gives_its_bits(name, function):
 @pytest.mark.parametrize("cubic", [0.0, 0.03])
 def test_a_new_row_gets_its_formula_and_derivatives(monkeypatch, curve, cubic):
     row = ACTIVATIONS["silu"]._replace(curve=curve, scale=0.8, cubic=cubic, limit=4, up_offset=0.5)
-    monkeypatch.setitem(ACTIVATIONS, "new", row)
+    monkeypatch.setitem(ACTIVATIONS, "new", row._replace(gate_limit=4))
     gate, up = inputs = _gate_and_up(torch.float64).requires_grad_()
     g = gate.clamp(max=4)
     z = 0.8 * (g + cubic * g**3)

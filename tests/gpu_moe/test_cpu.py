@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from moekit.golden import loader
-from moekit.golden.gpu_moe import with_gradients
+from moekit.golden.gpu_moe import CASES, with_gradients
 from moekit.kernels import dispatch, moe_experts
 from tests.gpu_moe import suites
 from tests.gpu_moe.autograd_suite import AutogradSuite
@@ -25,7 +25,7 @@ def tensors():
     return to_tensors(random_layer(5, 3, 2, 16, 8, biases=True), "cpu", torch.float32)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "gpt_oss"])
+@pytest.mark.parametrize("activation", sorted({case.params["activation"] for case in CASES}))
 def test_the_reference_gradients_are_the_slopes_of_its_output(activation):
     arrays = random_layer(6, 3, 2, 16, 8, activation=activation, biases=True)
     grads, rng, step = (

@@ -11,13 +11,22 @@ MOEKIT_INLINE F32 load_biased(const float* product, const float* bias, int colum
   return bias ? value + load<F32>(bias + column) : value;
 }
 
-inline void activate(Activation activation, const float* product, int tokens, const float* bias,
-                     float* h, ptrdiff_t h_stride) {
-  with_gating(activation, [=](auto gating) mutable {
+inline void activate(Activation activation, const CustomSilu& custom, const float* product,
+                     int tokens, const float* bias, float* h, ptrdiff_t h_stride) {
+  if (activation == Activation::kRelu2) {
+    for (int token = 0; token < tokens; ++token, product += kStripRows, h += h_stride) {
+      for (int i = 0; i < kStripRows; i += kLanes) {
+        const F32 up = load_biased(product, bias, i);
+        store(h + i, up < 0 ? F32{} : up * up);
+      }
+    }
+    return;
+  }
+  with_gating(activation, custom, [=](auto gating) mutable {
     for (int token = 0; token < tokens; ++token, product += kStripRows, h += h_stride) {
       for (int i = 0; i < kGateRows; i += kLanes) {
-        store(h + i, gated<decltype(gating)>(load_biased(product, bias, i),
-                                             load_biased(product, bias, kGateRows + i)));
+        store(h + i, gated(gating, load_biased(product, bias, i),
+                           load_biased(product, bias, kGateRows + i)));
       }
     }
   });

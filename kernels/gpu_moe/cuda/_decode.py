@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.base.cuda.library import address
-from moekit.kernels.formats import ACTIVATIONS, DTYPE_CODES
+from moekit.kernels.formats import DTYPE_CODES
 from moekit.kernels.gpu_moe.cuda import _library
-from moekit.kernels.gpu_moe.cuda._library import LIBRARY, dense
+from moekit.kernels.gpu_moe.cuda._library import LIBRARY, activation_fields, dense
 
 _MAX_SLOTS = 32
 _MIN_EXPERTS_PER_SLOT = 2
@@ -43,7 +43,7 @@ def forward(
         gate_up_bias=address(gate_up_bias), down_bias=address(down_bias), expert_ids=ids.data_ptr(),
         weights=weights.data_ptr(), hidden=hidden.data_ptr(), y=y.data_ptr(),
         dtype=DTYPE_CODES[x.dtype], weights_dtype=DTYPE_CODES[weights.dtype],
-        activation=ACTIVATIONS[activation].code, id_bytes=ids.itemsize, tokens=tokens, top_k=top_k,
+        **activation_fields(activation), id_bytes=ids.itemsize, tokens=tokens, top_k=top_k,
         experts=experts, hidden_size=hidden_size, width=width,
     )  # fmt: skip
     return y

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.base.cuda.library import address
-from moekit.kernels.formats import ACTIVATIONS, DTYPE_CODES
+from moekit.kernels.formats import DTYPE_CODES
 from moekit.kernels.gpu_moe._routing import Routing
 from moekit.kernels.gpu_moe.cuda import _library
-from moekit.kernels.gpu_moe.cuda._library import LIBRARY, capability, dense
+from moekit.kernels.gpu_moe.cuda._library import LIBRARY, activation_fields, capability, dense
 
 _TILE_COLUMNS = 256  # kTileN in hopper_tiles.cuh
 
@@ -28,7 +28,7 @@ def up(
     LIBRARY.call(
         "up", x.get_device(), x=x.data_ptr(), gate_up=gate_up.data_ptr(), bias=address(bias),
         hidden=hidden.data_ptr(), pre=address(pre), table=routing.table.data_ptr(),
-        dtype=DTYPE_CODES[x.dtype], activation=ACTIVATIONS[activation].code, slots=slots,
+        dtype=DTYPE_CODES[x.dtype], **activation_fields(activation), slots=slots,
         experts=experts, hidden_size=hidden_size, width=width // 2,
     )  # fmt: skip
     # The empty tensor is made after the launch, so that the GPU does not wait for it.
@@ -66,7 +66,7 @@ def activation_grad(
         d_pre=d_pre.data_ptr(), weighted=weighted.data_ptr(), partial_dots=partial_dots.data_ptr(),
         table=routing.table.data_ptr(),
         dtype=DTYPE_CODES[dy.dtype], weights_dtype=DTYPE_CODES[weights.dtype], slots=slots,
-        activation=ACTIVATIONS[activation].code, experts=experts, hidden_size=hidden_size,
+        **activation_fields(activation), experts=experts, hidden_size=hidden_size,
         width=width,
     )  # fmt: skip
     return d_pre, weighted, d_weights

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.base.cuda.library import Library, fields
+from moekit.kernels.formats import CUSTOM_FIELDS, find_activation
 
 _VECTOR_BYTES = 16
+
+_CUSTOM = " ".join(CUSTOM_FIELDS)
 
 # fmt: off
 _ROWS = fields("by_token by_row by_slot table", ints="dtype slot_dtype tokens top_k experts width")
@@ -17,13 +20,16 @@ LIBRARY = Library(
     probe=fields(ints="arch"),
     dispatch=fields("expert_ids table scratch", ints="id_bytes slots top_k experts"),
     decode=fields("x gate_up down gate_up_bias down_bias expert_ids weights hidden y",
-        ints="dtype weights_dtype activation id_bytes tokens top_k experts hidden_size width"),
+        ints="dtype weights_dtype activation id_bytes tokens top_k experts hidden_size width",
+        floats=_CUSTOM),
     up=fields("x gate_up bias hidden pre table",
-        ints="dtype activation slots experts hidden_size width"),
+        ints="dtype activation slots experts hidden_size width",
+        floats=_CUSTOM),
     project=fields("inputs weights bias result table",
         ints="dtype transpose slots experts depth width"),
     activation_grad=fields("dy down weights d_weights pre d_pre weighted partial_dots table",
-        ints="dtype weights_dtype activation slots experts hidden_size width"),
+        ints="dtype weights_dtype activation slots experts hidden_size width",
+        floats=_CUSTOM),
     weight_grad=fields("by_token by_row result table",
         ints="dtype transpose slots experts token_width row_width"),
 )
@@ -42,6 +48,12 @@ def _capability(device: int) -> int:
 def capability(device: int) -> int:
     """The GPU's compute capability, or 0 if the CUDA library is absent or cannot run there."""
     return _capability(device)
+
+
+@functools.lru_cache(maxsize=256)
+def activation_fields(activation: str) -> dict[str, float]:
+    form = find_activation(activation)
+    return {"activation": form.code, **dict(zip(CUSTOM_FIELDS, form.custom, strict=True))}
 
 
 def declines(gate_up: Tensor, down: Tensor, is_named: bool) -> str | None:

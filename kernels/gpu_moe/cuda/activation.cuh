@@ -18,9 +18,10 @@ __device__ __forceinline__ float sigmoid(float z) {
   return result;
 }
 
-// `G` is a `Gating`. The compiler drops the derivatives where they go unused.
-template <typename G>
-__device__ __forceinline__ Activated activate(float gate, float up) {
+// The compiler drops the derivatives where they go unused.
+template <Activation kRow>
+__device__ __forceinline__ Activated activate(Gating<kRow>, float gate, float up) {
+  using G = Gating<kRow>;
   constexpr float kLimit = G::kLimit, kScale = G::kScale, kCubic = kScale * G::kCubic;
   const bool gate_clamped = kLimit > 0 && gate > kLimit;
   const bool up_clamped = kLimit > 0 && fabsf(up) > kLimit;
@@ -39,6 +40,28 @@ __device__ __forceinline__ Activated activate(float gate, float up) {
   slope *= kCubic == 0 ? kScale : kScale + 3.0f * kCubic * gate * gate;
   const float gated = gate * curve;
   return {gated * up, gate_clamped ? 0.0f : (curve + gate * slope) * up, up_clamped ? 0.0f : gated};
+}
+
+// Replaces `value` by cap * tanh(value / cap), and returns the slope of that.
+__device__ __forceinline__ float apply_cap(float& value, float cap) {
+  if (cap == 0) return 1.0f;
+  const float z = __fdividef(value, cap), z2 = z * z;
+  // Near 0 the difference would cancel, so the series takes over.
+  const float series = z * (1.0f + z2 * (z2 * (2.0f / 15) - 1.0f / 3));
+  const float tangent = z2 < 0.01f ? series : 2.0f * sigmoid(2.0f * z) - 1.0f;
+  value = cap * tangent;
+  return 1.0f - tangent * tangent;
+}
+
+__device__ __forceinline__ Activated activate(const CustomSilu& form, float gate, float up) {
+  const bool gate_clamped = gate > form.gate_limit, up_clamped = fabsf(up) > form.up_limit;
+  gate = gate_clamped ? form.gate_limit : gate;
+  up = up_clamped ? copysignf(form.up_limit, up) : up;
+  const float curve = sigmoid(form.scale * gate), slope = form.scale * (curve - curve * curve);
+  const float gate_slope = apply_cap(gate, form.gate_cap), up_slope = apply_cap(up, form.up_cap);
+  up += form.up_offset;
+  const float gated = gate * curve, by_gate = (gate_slope * curve + gate * slope) * up;
+  return {gated * up, gate_clamped ? 0.0f : by_gate, up_clamped ? 0.0f : gated * up_slope};
 }
 
 }  // namespace moekit

@@ -41,9 +41,16 @@ __device__ __forceinline__ float dot(uint4 left, uint4 right, float sum) {
   return sum;
 }
 
+struct Relu2 {};
+
+__device__ __forceinline__ Activated activate(Relu2, float, float up) {
+  return {up < 0 ? 0.0f : up * up};
+}
+
 // A warp for each slot and intermediate column.
 template <typename T, typename G>
-__global__ void __launch_bounds__(kUpWarps* kWarp, 8) up_kernel(Layer<T> layer) {
+__global__ void __launch_bounds__(kUpWarps* kWarp, 8) up_kernel(Layer<T> layer, G gating) {
+  constexpr bool kGated = !std::is_same_v<G, Relu2>;
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
@@ -51,9 +58,10 @@ __global__ void __launch_bounds__(kUpWarps* kWarp, 8) up_kernel(Layer<T> layer) 
   const int column = blockIdx.x % blocks_per_slot * kUpWarps + threadIdx.x / kWarp;
   const int expert = layer.ids[slot], vectors = layer.hidden_size / kVector;
   if (expert == layer.ids.experts) return;
-  const int64_t gate_row = int64_t{expert} * 2 * layer.width + column;
+  const int64_t gate_row = int64_t{expert} * (kGated ? 2 : 1) * layer.width + column;
+  const int gate_rows = kGated ? layer.width : 0;
   const uint4* gate_weights = layer.gate_up + gate_row * vectors;
-  const uint4* up_weights = gate_weights + int64_t{layer.width} * vectors;
+  const uint4* up_weights = gate_weights + int64_t{gate_rows} * vectors;
   const uint4* x = layer.x + int64_t{slot / layer.top_k} * vectors;
   float gate = 0.0f, up = 0.0f;
   for (int first = threadIdx.x % kWarp; first < vectors; first += kUpBatch * kWarp) {
@@ -61,7 +69,7 @@ __global__ void __launch_bounds__(kUpWarps* kWarp, 8) up_kernel(Layer<T> layer) 
 #pragma unroll
     for (int i = 0; i < kUpBatch; ++i) {
       const int at = first + i * kWarp;
-      gates[i] = at < vectors ? __ldcs(gate_weights + at) : uint4{};
+      gates[i] = kGated && at < vectors ? __ldcs(gate_weights + at) : uint4{};
       ups[i] = at < vectors ? __ldcs(up_weights + at) : uint4{};
     }
 #pragma unroll
@@ -77,9 +85,9 @@ __global__ void __launch_bounds__(kUpWarps* kWarp, 8) up_kernel(Layer<T> layer) 
   if (threadIdx.x % kWarp != 0) return;
   if (layer.gate_up_bias) {
     gate += float(layer.gate_up_bias[gate_row]);
-    up += float(layer.gate_up_bias[gate_row + layer.width]);
+    up += float(layer.gate_up_bias[gate_row + gate_rows]);
   }
-  layer.hidden[int64_t{slot} * layer.width + column] = activate<G>(gate, up).value;
+  layer.hidden[int64_t{slot} * layer.width + column] = activate(gating, gate, up).value;
 }
 
 // A block for each token and `kDownRows` outputs; it sums over all of the token's experts.
@@ -164,9 +172,11 @@ struct DecodeCall {
   Dtype dtype, weights_dtype;
   Activation activation;
   int id_bytes, tokens, top_k, experts, hidden_size, width;
+  float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
 
   void run(int device, cudaStream_t stream) const {
     if (tokens == 0) return;
+    const CustomSilu custom{scale, gate_limit, up_limit, up_offset, gate_cap, up_cap};
     with_half_type(dtype, [&](auto element) {
       using T = decltype(element);
       const auto as_t = [](void* data) { return static_cast<T*>(data); };
@@ -176,10 +186,15 @@ struct DecodeCall {
                            {weights, weights_dtype}, as_t(hidden), as_t(y), top_k, hidden_size,
                            width};
       // clang-format on
-      with_gating(activation, [&](auto gating) {
+      const auto launch_up = [&](auto gating) {
         launch(up_kernel<T, decltype(gating)>, int64_t{tokens} * top_k * (width / kUpWarps),
-               kUpWarps * kWarp, 0, stream, layer);
-      });
+               kUpWarps * kWarp, 0, stream, layer, gating);
+      };
+      if (activation == Activation::kRelu2) {
+        launch_up(Relu2{});
+      } else {
+        with_gating(activation, custom, launch_up);
+      }
       launch_down(device, stream, layer, tokens);
     });
   }
@@ -189,6 +204,6 @@ struct DecodeCall {
 
 MOEKIT_EXPORT(decode, DecodeCall, x, gate_up, down, gate_up_bias, down_bias, expert_ids, weights,
               hidden, y, dtype, weights_dtype, activation, id_bytes, tokens, top_k, experts,
-              hidden_size, width)
+              hidden_size, width, scale, gate_limit, up_limit, up_offset, gate_cap, up_cap)
 
 }  // namespace moekit

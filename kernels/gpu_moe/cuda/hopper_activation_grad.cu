@@ -26,6 +26,7 @@ struct ActivationGrad {
 
   Operands operands;
   Tensors tensors;
+  G gating;
 
   __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
     const int rows = tile.count - warp_row(tile), first = tile.n * kTileN;
@@ -75,8 +76,8 @@ struct ActivationGrad {
             const float2 up = unpack<T>(i % 2 ? piece.w : piece.z);
             // Refilled as soon as it is used up, a whole turn ahead of its next use.
             if (i % 2) piece = load(half, group + 4);
-            const Activated low = activate<G>(gate.x, up.x);
-            const Activated high = activate<G>(gate.y, up.y);
+            const Activated low = activate(gating, gate.x, up.x);
+            const Activated high = activate(gating, gate.y, up.y);
             const float *d = sums + 16 * side + 4 * i + 2 * half, scale = scales[half];
             dots[half] = fmaf(d[1], high.value, fmaf(d[0], low.value, dots[half]));
             results[0][i] = pack<T>(scale * d[0] * low.by_gate, scale * d[1] * high.by_gate);
@@ -130,16 +131,18 @@ struct ActivationGradCall {
   Dtype dtype, weights_dtype;
   Activation activation;
   int slots, experts, hidden_size, width;
+  float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
 
   void run(int device, cudaStream_t stream) const {
     const Routing routing(table, slots, experts);
     const CUtensorMap right = stack_map(down, experts, hidden_size, width, kTileK);
     const Operands operands{{}, right, dy, hidden_size, ceil_div(width, kTileN), routing};
     const Tensors tensors{d_pre, weighted, pre, {weights, weights_dtype}, partial_dots, width};
+    const CustomSilu custom{scale, gate_limit, up_limit, up_offset, gate_cap, up_cap};
     with_half_type(dtype, [&](auto element) {
       using T = decltype(element);
-      with_gating(activation, [&](auto gating) {
-        launch_gemm(device, stream, ActivationGrad<T, decltype(gating)>{operands, tensors});
+      with_gating(activation, custom, [&](auto gating) {
+        launch_gemm(device, stream, ActivationGrad<T, decltype(gating)>{operands, tensors, gating});
       });
     });
     launch(sum_dots_kernel, ceil_div(slots, kSumThreads), kSumThreads, 0, stream, partial_dots,
@@ -151,6 +154,6 @@ struct ActivationGradCall {
 
 MOEKIT_EXPORT(activation_grad, ActivationGradCall, dy, down, weights, d_weights, pre, d_pre,
               weighted, partial_dots, table, dtype, weights_dtype, activation, slots, experts,
-              hidden_size, width)
+              hidden_size, width, scale, gate_limit, up_limit, up_offset, gate_cap, up_cap)
 
 }  // namespace moekit

@@ -23,6 +23,7 @@ struct Up {
   const T* bias;
   uint4* pre;
   int width;
+  G gating;
 
   __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
     constexpr int kUp = kColumns / 2;  // where the up projection starts in `sums`
@@ -40,8 +41,8 @@ struct Up {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const int at = 32 * index + 2 * i;
-        chunk[i] = pack<T>(activate<G>(sums[at], sums[kUp + at]).value,
-                           activate<G>(sums[at + 1], sums[kUp + at + 1]).value);
+        chunk[i] = pack<T>(activate(gating, sums[at], sums[kUp + at]).value,
+                           activate(gating, sums[at + 1], sums[kUp + at + 1]).value);
       }
       store.rows(chunk, hidden, InRows{column, row, tile.start, tile.count});
     }
@@ -78,18 +79,20 @@ struct UpCall {
   Dtype dtype;
   Activation activation;
   int slots, experts, hidden_size, width;
+  float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
 
   void run(int device, cudaStream_t stream) const {
     const Routing routing(table, slots, experts);
     const CUtensorMap right = stack_map(gate_up, 2 * experts, width, hidden_size, kColumns);
     const Operands operands{{}, right, x, hidden_size, ceil_div(width, kColumns), routing};
     const CUtensorMap result = ragged_map(hidden, width, width, kWarpRows);
+    const CustomSilu custom{scale, gate_limit, up_limit, up_offset, gate_cap, up_cap};
     with_half_type(dtype, [&](auto element) {
       using T = decltype(element);
-      with_gating(activation, [&](auto gating) {
+      with_gating(activation, custom, [&](auto gating) {
         using Problem = Up<T, decltype(gating)>;
         launch_gemm(device, stream,
-                    Problem{operands, result, static_cast<const T*>(bias), pre, width});
+                    Problem{operands, result, static_cast<const T*>(bias), pre, width, gating});
       });
     });
   }
@@ -98,6 +101,6 @@ struct UpCall {
 }  // namespace
 
 MOEKIT_EXPORT(up, UpCall, x, gate_up, bias, hidden, pre, table, dtype, activation, slots, experts,
-              hidden_size, width)
+              hidden_size, width, scale, gate_limit, up_limit, up_offset, gate_cap, up_cap)
 
 }  // namespace moekit

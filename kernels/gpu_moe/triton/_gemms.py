@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from moekit.kernels.formats import ACTIVATIONS
+from moekit.kernels.formats import find_activation
 from moekit.kernels.gpu_moe._routing import Routing
 from moekit.kernels.gpu_moe.triton import _kernels as kernels
 from moekit.kernels.gpu_moe.triton._tiles import Tiles, choose
@@ -50,7 +50,7 @@ def up(
         *(kernels.up_kernel, routing, width, _tiles("up", x, routing)),
         *(x.contiguous(), gate_up, None if bias is None else bias.contiguous()),
         *(routing.tokens, routing.offsets, hidden, pre if keep else None),
-        *(routing.num_experts, *gate_up.stride(), x.shape[1], width, *ACTIVATIONS[activation][1:]),
+        *(routing.num_experts, *gate_up.stride(), x.shape[1], width, *find_activation(activation)[1:]),
     )
     return hidden, pre
 
@@ -80,7 +80,7 @@ def activation_grad(
         *(kernels.activation_grad_kernel, routing, width, tiles),
         *(dy, down, pre, weights.contiguous(), routing.order, routing.tokens, routing.offsets),
         *(d_pre, weighted, partial_dots),
-        *(routing.num_experts, *down.stride(), hidden_size, width, *ACTIVATIONS[activation][1:]),
+        *(routing.num_experts, *down.stride(), hidden_size, width, *find_activation(activation)[1:]),
     )
     return d_pre, weighted, partial_dots.sum(-1).to(weights.dtype)
 

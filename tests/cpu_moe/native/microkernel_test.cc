@@ -250,18 +250,19 @@ TEST_EACH_PATH(activations_from_minus_100_to_100) {
     products[at + kGateRows] = i % 19 - 9.5;
   }
   const Guarded product(products, kFloat), h(kTokens * kGateRows * sizeof(float));
-  for (const Activation activation :
-       {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh, Activation::kGptOss}) {
+  static constexpr CustomSilu kCustom{1.5, 50, 9, 0.5, 4, 6};
+  for (const Activation activation : {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh,
+                                      Activation::kGptOss, Activation::kCustomSilu}) {
     auto activate = [&](const Path& with) {
-      with.kernels.activate(activation, product.data<float>(), kTokens, nullptr, h.data<float>(),
-                            kGateRows);
+      with.kernels.activate(activation, kCustom, product.data<float>(), kTokens, nullptr,
+                            h.data<float>(), kGateRows);
       return h.values(kFloat);
     };
     const Values values = activate(path);
     CHECK(same_bits(values, activate(find_path("scalar"))));
     for (int i = 0; i < kTokens * kGateRows; ++i) {
       const double* gate = &products[i / kGateRows * kStripRows + i % kGateRows];
-      const double expected = activated(activation, *gate, gate[kGateRows]);
+      const double expected = activated(activation, kCustom, *gate, gate[kGateRows]);
       // A few roundings of float32, of the ungated product.
       const double limit = 1e-6 * std::abs(*gate) * (std::abs(gate[kGateRows]) + 1);
       CHECK(std::abs(values[i] - expected) <= limit, "activation ", int(activation), " of ", *gate,

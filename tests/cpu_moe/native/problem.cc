@@ -115,7 +115,11 @@ Problem golden_problem(Format format, const std::string& name, Values& y) {
   const std::map<std::string, Activation> activations = {{"silu", Activation::kSilu},
                                                          {"gelu", Activation::kGelu},
                                                          {"gelu_tanh", Activation::kGeluTanh},
-                                                         {"gpt_oss", Activation::kGptOss}};
+                                                         {"gpt_oss", Activation::kGptOss},
+                                                         {"relu2", Activation::kRelu2}};
+  const std::map<std::string, CustomSilu> customs = {
+      {"silu(limit=6,gate_limit=5)", {1, 5, 6, 0, 0, 0}},
+      {"silu(scale=1.5,up_offset=0.5,gate_cap=4,up_cap=6)", {1.5, INFINITY, INFINITY, 0.5, 4, 6}}};
   const std::map<std::string, Dtype> dtypes = {
       {"float32", Dtype::kFloat32}, {"float16", Dtype::kFloat16}, {"bfloat16", Dtype::kBfloat16}};
   const Golden golden("golden/expert_layer/data/" + name);
@@ -123,7 +127,9 @@ Problem golden_problem(Format format, const std::string& name, Values& y) {
     return golden.has(tensor) ? golden.floats(tensor) : std::vector<float>();
   };
   auto whole = [&](const char* tensor) { return by_slot(floats(tensor), 1, {0}); };
-  const std::vector<int64_t> shape = golden.shape("gate");
+  const std::vector<int64_t> shape = golden.shape("up");
+  const std::string activation = golden.field("params/activation");
+  const bool is_custom = customs.count(activation), is_gated = golden.has("gate");
   const int sources = shape[0];
   std::vector<int64_t> slots(sources);
   std::iota(slots.begin(), slots.end(), 0);
@@ -134,14 +140,16 @@ Problem golden_problem(Format format, const std::string& name, Values& y) {
             int(slots.size()),
             int(shape[2]),
             int(shape[1]),
-            activations.at(golden.field("params/activation")),
+            is_custom ? Activation::kCustomSilu : activations.at(activation),
             {}};
-  const std::vector<float> gate = floats("gate"), up = floats("up"), down = floats("down");
+  if (is_custom) p.spec.custom = customs.at(activation);
+  const std::vector<float> gate = floats(is_gated ? "gate" : "up"), up = floats("up"),
+                           down = floats("down");
   for (const int64_t source : slots) {
     p.experts.push_back({by_slot(gate, sources, {source}), by_slot(up, sources, {source}),
                          by_slot(down, sources, {source})});
   }
-  p.gate_bias = by_slot(floats("gate_bias"), sources, slots);
+  p.gate_bias = by_slot(floats(is_gated ? "gate_bias" : "up_bias"), sources, slots);
   p.up_bias = by_slot(floats("up_bias"), sources, slots);
   p.down_bias = by_slot(floats("down_bias"), sources, slots);
   p.accumulate_into = whole("accumulate_into");
@@ -230,9 +238,16 @@ std::vector<uint8_t> exported(const Layer& layer) {
   return bytes;
 }
 
-double activated(Activation activation, double gate, double up) {
+double activated(Activation activation, const CustomSilu& custom, double gate, double up) {
   auto sigmoid = [](double z) { return 1 / (1 + std::exp(-z)); };
+  auto capped = [](double v, double cap) { return cap == 0 ? v : cap * std::tanh(v / cap); };
   switch (activation) {
+    case Activation::kRelu2:  // A problem holds its one projection as the gate too.
+      return std::max(gate, 0.0) * gate;
+    case Activation::kCustomSilu:
+      gate = std::min<double>(gate, custom.gate_limit);
+      up = capped(std::clamp<double>(up, -custom.up_limit, custom.up_limit), custom.up_cap);
+      return capped(gate, custom.gate_cap) * sigmoid(custom.scale * gate) * (up + custom.up_offset);
     case Activation::kSilu:
       return gate * sigmoid(gate) * up;
     case Activation::kGelu:
@@ -254,7 +269,8 @@ Values reference(const Problem& p, const std::vector<Weights>& experts) {
     if (slot < 0 || slot == p.spec.experts) continue;
     Values h = project(experts[slot].gate, &p.x[first], hidden, p.gate_bias, slot);
     const Values up = project(experts[slot].up, &p.x[first], hidden, p.up_bias, slot);
-    for (int j = 0; j < intermediate; ++j) h[j] = activated(p.spec.activation, h[j], up[j]);
+    for (int j = 0; j < intermediate; ++j)
+      h[j] = activated(p.spec.activation, p.spec.custom, h[j], up[j]);
     const Values down = project(experts[slot].down, h.data(), intermediate, p.down_bias, slot);
     for (int j = 0; j < hidden; ++j) y[first + j] += p.routing_weights[i] * down[j];
   }

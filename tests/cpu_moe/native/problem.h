@@ -45,7 +45,7 @@ Values run(const cpu_moe::Layer& layer, const Problem& problem, cpu_moe::Call ca
 
 std::vector<Weights> unpacked(const cpu_moe::Layer& layer);
 std::vector<uint8_t> exported(const cpu_moe::Layer& layer);
-double activated(Activation activation, double gate, double up);
+double activated(Activation activation, const CustomSilu& custom, double gate, double up);
 Values reference(const Problem& problem, const std::vector<Weights>& experts);
 
 // Describes how `y` misses the tolerance for a reference on the unpacked or the original weights.

@@ -24,6 +24,14 @@ MOEKIT_INLINE F32 sigmoid(F32 z) {
   return (z < 0 ? small : splat(1)) / (small + 1);
 }
 
+// Near 0 the quotient would cancel, so the series takes over.
+MOEKIT_INLINE F32 hyperbolic_tangent(F32 z) {
+  const F32 size = (F32)magnitude_bits(z), z2 = z * z, small = exp_of_negative(size * -2);
+  const F32 series = z * (z2 * (z2 * (z2 * (-17.0f / 315) + 2.0f / 15) - 1.0f / 3) + 1);
+  const F32 quotient = (1 - small) / (small + 1);
+  return size < 0.2f ? series : z < 0 ? -quotient : quotient;
+}
+
 // The normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erfc.
 MOEKIT_INLINE F32 normal_cdf(F32 g) {
   const F32 z = (F32)magnitude_bits(g) * 0.70710678f, t = 1 / (z * 0.3275911f + 1);
