@@ -2,7 +2,7 @@
 
 moekit pack MODEL FOLDER [--format=int4] [--dense_format=int8] [--calibration_text=FILE]
 
-MODEL is a Hugging Face name or a checkpoint's folder. FOLDER must be new or empty.
+MODEL is a Hugging Face name, a checkpoint's folder or a GGUF file. FOLDER must be new or empty.
 """
 
 import collections
@@ -37,6 +37,7 @@ _CALIBRATION_TEXT = flags.DEFINE_string(
 _CALIBRATION_TOKENS = flags.DEFINE_integer(
     "calibration_tokens", None, "The most tokens to take from that text. By default 8192."
 )
+_ADAPTER = flags.DEFINE_string("adapter", None, "A peft LoRA to merge before quantising.")
 _GGUF_FILE = flags.DEFINE_string("gguf_file", None, "A GGUF file to take the weights from.")
 _REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit on the hub.")
 _THREADS = flags.DEFINE_integer("threads", None, "Threads that quantise.", lower_bound=1)
@@ -54,6 +55,7 @@ def main(argv: list[str]) -> None:
     # As an exception, so that the half-written folder is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     source = {"gguf_file": _GGUF_FILE.value, "revision": _REVISION.value}
+    source["adapter"] = _ADAPTER.value
     try:
         pool = CpuPool(_THREADS.value) if _THREADS.value else None
         formats = pack_model(

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from moekit.kernels.checkpoints._files import MANIFEST, Files
+from moekit.kernels.checkpoints._files import MANIFEST, SMALL_FILES, Files
 from moekit.kernels.checkpoints._layers import (
     Gating,
     Geometry,
@@ -14,14 +14,15 @@ from moekit.kernels.checkpoints._layers import (
 )
 from moekit.kernels.checkpoints._packed import PackedFolder, check_destination, write_packed
 from moekit.kernels.checkpoints._packed_dense import PackedDense, PackedDenseWriter
-from moekit.kernels.checkpoints._stored import CheckpointError, read_json, tensor_error
-from moekit.kernels.checkpoints._weights import Weight
+from moekit.kernels.checkpoints._stored import CheckpointError, read_header, read_json, tensor_error
+from moekit.kernels.checkpoints._weights import Rearranged, Weight
 
 if TYPE_CHECKING:
     from moekit.kernels.checkpoints._gguf import GgufFile
 
 __all__ = [
     "MANIFEST",
+    "SMALL_FILES",
     "CheckpointError",
     "Files",
     "Gating",
@@ -31,10 +32,12 @@ __all__ = [
     "PackedDense",
     "PackedDenseWriter",
     "PackedFolder",
+    "Rearranged",
     "StreamedLayer",
     "Weight",
     "check_destination",
     "open_gguf",
+    "read_header",
     "read_json",
     "tensor_error",
     "unstack",

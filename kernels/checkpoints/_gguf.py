@@ -88,6 +88,7 @@ class GgufFile:
             files.fetch(_split_names(name))
             path = files.folder / name
         self.path = path
+        self.first_part = path.with_name(_split_names(path.name)[0])  # It has the metadata.
         self._architecture = None
         self._weights: dict[str, Weight] = {}
         self._used: set[str] = set()
@@ -118,6 +119,9 @@ class GgufFile:
                 byte_shape = tuple(gguf.quant_shape_to_byte_shape(shape, type))
                 self._weights[tensor.name] = Blocks(stored(torch.uint8, byte_shape), type)
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: weight.shape for name, weight in self._weights.items()}
+
     def _weight(self, name: str) -> Weight:
         if name not in self._weights:
             raise tensor_error(self.path, name, "is missing")
@@ -140,7 +144,9 @@ class GgufFile:
     def experts(self, layer: Geometry) -> list[list[Matrix]]:
         block = f"blk.{_block_of(layer.name)[0]}"
         count, hidden, rows = layer.num_experts, layer.hidden_size, layer.intermediate_size
-        if f"{block}.ffn_gate_up_exps.weight" in self._weights and not layer.gating.interleaved:
+        if not layer.gating.gated:
+            shapes = {"up": (rows, hidden), "down": (hidden, rows)}
+        elif f"{block}.ffn_gate_up_exps.weight" in self._weights and not layer.gating.interleaved:
             shapes = {"gate_up": (2 * rows, hidden), "down": (hidden, rows)}
         else:
             shapes = {"gate": (rows, hidden), "up": (rows, hidden), "down": (hidden, rows)}

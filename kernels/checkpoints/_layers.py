@@ -12,9 +12,9 @@ import torch
 from moekit.kernels.checkpoints._weights import GROUP, Scheme, Weight
 from moekit.kernels.cpu_matmul import packed_bytes
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
-from moekit.kernels.formats import WEIGHT_FORMATS
+from moekit.kernels.formats import UNGATED, WEIGHT_FORMATS
 
-Triple = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+Triple = tuple[Any, torch.Tensor, torch.Tensor]  # The gate may be None.
 _Schemes = tuple[Scheme | None, Scheme | None]
 
 _DEFAULT_FORMAT = "int8"
@@ -25,8 +25,14 @@ class Gating:
     activation: str
     interleaved: bool
 
-    def split(self, gate_up: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Views of the gate and up halves along `dim`, which counts from the front."""
+    @property
+    def gated(self) -> bool:
+        return self.activation != UNGATED
+
+    def split(self, gate_up: torch.Tensor, dim: int) -> tuple[Any, torch.Tensor]:
+        """Views of the gate, or None, and of up along `dim`, which counts from the front."""
+        if not self.gated:
+            return None, gate_up
         if self.interleaved:
             gate, up = gate_up.unflatten(dim, (-1, 2)).unbind(dim + 1)
         else:
@@ -45,6 +51,7 @@ class Geometry:
     gating: Gating
     transposed: bool
     has_bias: bool
+    parameters: tuple[str, ...] = ()  # The paths of those that hold its matrices; down is last.
 
 
 class Matrix(NamedTuple):
@@ -76,7 +83,7 @@ class Layer(abc.ABC):
             return None
         gate_up, down = (bias.read()[list(experts)].float() for bias in self.biases)
         gate, up = self.geometry.gating.split(gate_up, 1)
-        return gate.contiguous(), up.contiguous(), down
+        return None if gate is None else gate.contiguous(), up.contiguous(), down
 
     @abc.abstractmethod
     def read(self, experts: Sequence[int]) -> Iterator[Triple]:
@@ -140,9 +147,8 @@ class StreamedLayer(Layer):
             gate_up: Sequence[Any] = self._unfused([matrix.read() for matrix in inward])
         else:
             parts = zip(*(matrix.weight.groups() for matrix in inward), strict=True)
-            gate_up = [
-                schemes[0].matrix(*half) for half in zip(*map(self._unfused, parts), strict=True)
-            ]
+            halves = zip(*map(self._unfused, parts), strict=True)
+            gate_up = [None if half[0] is None else schemes[0].matrix(*half) for half in halves]
         return *gate_up, schemes[1].matrix(*down.weight.groups()) if schemes[1] else down.read()
 
     def _unfused(self, inward: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:

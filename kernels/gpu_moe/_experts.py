@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from moekit.kernels.base.torch import modes, ops
-from moekit.kernels.base.torch.checks import check_choice, check_tensor
+from moekit.kernels.base.torch.checks import check_tensor
 from moekit.kernels.formats import UNGATED, find_activation
 from moekit.kernels.gpu_moe import _backends, _composite, _passes, _routing
 from moekit.kernels.gpu_moe._checks import check_ids, check_like

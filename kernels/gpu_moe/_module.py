@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from moekit.kernels.base.torch import ops
-from moekit.kernels.base.torch.checks import check_choice
 from moekit.kernels.formats import UNGATED, find_activation
 from moekit.kernels.formats.gating import activate
 from moekit.kernels.gpu_moe._checks import check_positive

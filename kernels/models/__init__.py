@@ -12,7 +12,8 @@ from moekit.kernels.models import _backend
 from moekit.kernels.models._load import load_model
 from moekit.kernels.models._pack import pack_model
 from moekit.kernels.models._placement import count_routing
+from moekit.kernels.models._tokenizer import load_tokenizer
 
-__all__ = ["count_routing", "load_model", "pack_model"]
+__all__ = ["count_routing", "load_model", "load_tokenizer", "pack_model"]
 
 _backend.register()

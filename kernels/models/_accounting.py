@@ -13,11 +13,11 @@ import transformers
 from torch.nn.utils import parametrize
 from transformers.integrations import moe
 
-# find_gating judges is_concatenated. Under expert parallelism the id E means no expert, as it does
-# in moekit.
+# find_gating judges is_concatenated and limit_after_act. Under expert parallelism the id E means no
+# expert, as it does in moekit.
 _KNOWN_FLAGS = frozenset(
     {"has_gate", "has_bias", "is_transposed", "is_concatenated", "_is_expert_parallel"}
-    | {"training", "gradient_checkpointing"}
+    | {"training", "gradient_checkpointing", "has_post_expert_norm", "limit_after_act"}
 )
 _PROBE_WIDTH = 4
 
@@ -51,6 +51,8 @@ def _unknown_members(module: Any) -> Iterator[str]:
     known = {*names, *(f"{name}_bias" for name in names if module.has_bias)}
     # The gating's probe judges act_fn. A parametrization, as peft adds, runs when a weight is read.
     known |= {"act_fn", "parametrizations"}
+    if getattr(module, "has_post_expert_norm", False):
+        known.add("post_expert_norm")
     members = {
         "parameter": module._parameters,
         "buffer": module._buffers,
@@ -78,6 +80,7 @@ def _other_steps(module: Any) -> Iterator[str]:
     biases = [draw(len(matrix)) * module.has_bias for matrix in matrices]
     probe: Any = object.__new__(parametrize.type_before_parametrizations(module))
     vars(probe).update(vars(module), _parameters={}, training=False)
+    vars(probe)["_apply_post_expert_norm"] = lambda outputs, ids: outputs  # moekit calls it too.
     for name, matrix, bias in zip(_projections(module), matrices, biases, strict=True):
         matrix = matrix.T.contiguous() if module.is_transposed else matrix
         vars(probe)[name] = matrix.expand(experts, -1, -1)

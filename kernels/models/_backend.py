@@ -7,6 +7,7 @@ import transformers
 from packaging.version import Version
 
 from moekit.kernels.gpu_moe import moe_experts
+from moekit.kernels.models._architectures import normed_sum
 from moekit.kernels.models._gating import find_gating
 
 _OLDEST_TRANSFORMERS = (5, 17)
@@ -38,20 +39,25 @@ def experts_forward(
     self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     activation, interleaved = _gating(self)
-    gate_up, down = self.gate_up_proj, self.down_proj
-    gate_up_bias = self.gate_up_proj_bias if self.has_bias else None
+    inward = "gate_up_proj" if self.has_gate else "up_proj"
+    gate_up, down = getattr(self, inward), self.down_proj
+    gate_up_bias = getattr(self, f"{inward}_bias") if self.has_bias else None
     if self.is_transposed:
         gate_up, down = gate_up.mT, down.mT
     if interleaved:
         gate_up = _gate_first(gate_up)
         gate_up_bias = None if gate_up_bias is None else _gate_first(gate_up_bias)
-    return moe_experts(
-        hidden_states,
-        gate_up,
-        down,
-        top_k_index,
-        top_k_weights,
-        activation=activation,
-        gate_up_bias=gate_up_bias,
-        down_bias=self.down_proj_bias if self.has_bias else None,
-    )
+    biases = gate_up_bias, self.down_proj_bias if self.has_bias else None
+
+    def experts(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return moe_experts(
+            *(x, gate_up, down, ids, weights),
+            activation=activation,
+            gate_up_bias=biases[0],
+            down_bias=biases[1],
+        )
+
+    call = hidden_states, top_k_index, top_k_weights
+    if getattr(self, "has_post_expert_norm", False):
+        return normed_sum(experts, self._apply_post_expert_norm, self.num_experts, *call)
+    return experts(*call)

@@ -14,15 +14,20 @@ import torch
 import transformers
 
 from moekit.kernels import checkpoints
-from moekit.kernels.checkpoints import CheckpointError, Files, Geometry, Layer, PackedDense, Weight
+from moekit.kernels.checkpoints import CheckpointError, Files, Layer, PackedDense, Weight
 from moekit.kernels.formats import FLOAT_PACKED_FORMATS
-from moekit.kernels.models._gating import UnsupportedModelError, find_gating, is_experts
-from moekit.kernels.models._matching import MATRICES, Matching
+from moekit.kernels.models._adapter import merge_adapter
+from moekit.kernels.models._architectures import expert_layers
+from moekit.kernels.models._from_gguf import describe
+from moekit.kernels.models._gating import UnsupportedModelError
+from moekit.kernels.models._matching import Matching
+from moekit.kernels.models._multimodal import left_out, text_only
 
 PathLike = str | os.PathLike[str]
 
 # Models that ship a copy of another's code under a type of their own.
 _MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
+_TEXT_LAYER = r"((model|language_model|text_model)\.)+layers\."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Checkpoint:
     sources: Mapping[str, str]  # The key in `dense` of each parameter that is stored whole.
     packed: bool = False
     packed_dense: PackedDense = dataclasses.field(default_factory=PackedDense)
+    gguf_metadata: Path | None = None  # The GGUF file, or its first part.
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -66,19 +72,15 @@ def open_checkpoint(
     revision: str | None = None,
     *,
     verify: bool = True,
+    adapter: PathLike | None = None,
 ) -> Checkpoint:
-    name = os.fspath(name_or_dir)
-    if name.endswith(".gguf") and gguf_file is None:
-        path = Path(name).expanduser().absolute()
-        if path.is_file() and not path.with_name("config.json").is_file():
-            raise CheckpointError(
-                f"{name} has no config.json beside it: name the original model, and give this "
-                "file as gguf_file"
-            )
-        name, gguf_file = str(path.parent), path
-    files = Files.find(name, revision)
+    files, gguf_file = find_files(name_or_dir, gguf_file, revision)
+    gguf = None
+    if gguf_file is not None and not _has_config(files):
+        gguf = checkpoints.open_gguf(files, os.fspath(gguf_file))
+        files = describe(files.name, gguf.first_part, gguf.shapes())
     skeleton = _skeleton(files)
-    geometries = [_geometry(*item) for item in skeleton.named_modules() if is_experts(item[1])]
+    geometries = expert_layers(skeleton)
     if not geometries:
         raise UnsupportedModelError(
             f"{type(skeleton).__name__} has no layers with transformers' experts interface"
@@ -88,9 +90,11 @@ def open_checkpoint(
         matching = Matching(skeleton, folder.dense, folder.path)
         layers = [folder.layer(i, g, matching.biases(g)) for i, g in enumerate(geometries)]
     else:
-        gguf = None if gguf_file is None else checkpoints.open_gguf(files, os.fspath(gguf_file))
+        if gguf is None and gguf_file is not None:
+            gguf = checkpoints.open_gguf(files, os.fspath(gguf_file))
+        matrices = {name for geometry in geometries for name in geometry.parameters}
         tied = skeleton.all_tied_weights_keys
-        names = (n for n in skeleton.state_dict() if not n.endswith(MATRICES) and n not in tied)
+        names = (n for n in skeleton.state_dict() if n not in matrices and n not in tied)
         dense = gguf.dense(skeleton.config.to_dict(), names) if gguf else None
         if gguf and dense:
             matching = Matching(skeleton, dense, gguf.path)
@@ -108,13 +112,23 @@ def open_checkpoint(
                 stacklevel=3,
             )
     unused = [*matching.unused, *(folder.left_out if packed else ())]
-    found = matching.dense(geometries), layers, unused, matching.sources()
-    _warn_of_unused(files, unused)
+    weights, sources = matching.dense(geometries), matching.sources()
+    if adapter is not None:
+        if packed:
+            raise CheckpointError(
+                f"{files.name} is packed, and an adapter must be merged before quantising: give "
+                "it to `moekit pack` or `load_model` with the original checkpoint"
+            )
+        weights, merged = merge_adapter(os.fspath(adapter), skeleton, weights, sources, layers)
+        layers = list(merged)
+    unused = _warn_of_the_rest(files, skeleton, unused)
+    _warn_of_unused(files, unused, adapter)
+    found = weights, layers, unused, sources
     packed_dense = folder.packed_dense if packed else PackedDense()
-    return Checkpoint(files, skeleton, *found, packed, packed_dense)
+    return Checkpoint(files, skeleton, *found, packed, packed_dense, gguf and gguf.first_part)
 
 
-def _warn_of_unused(files: Files, names: Sequence[str]) -> None:
+def _warn_of_unused(files: Files, names: Sequence[str], adapter: PathLike | None) -> None:
     if names:
         # One of each kind, or a stray layer's thousand tensors would hide a stray scale.
         kinds = {re.sub(r"\d+", "", name): name for name in sorted(names, reverse=True)}
@@ -123,7 +137,8 @@ def _warn_of_unused(files: Files, names: Sequence[str]) -> None:
             f"tensors, such as {', '.join(sorted(kinds.values()))}",
             stacklevel=4,
         )
-    if (files.folder / "adapter_config.json").is_file():  # from_pretrained would apply it.
+    # from_pretrained would apply it.
+    if adapter is None and (files.folder / "adapter_config.json").is_file():
         warnings.warn(
             f"{files.folder} also holds a peft adapter, which is applied only if it is given as "
             "load_model(adapter=...)",
@@ -131,10 +146,36 @@ def _warn_of_unused(files: Files, names: Sequence[str]) -> None:
         )
 
 
-def _geometry(name: str, module: Any) -> Geometry:
-    gating, transposed = find_gating(module), module.is_transposed
-    experts, hidden, intermediate = (module.down_proj.mT if transposed else module.down_proj).shape
-    return Geometry(name, experts, hidden, intermediate, gating, transposed, module.has_bias)
+def find_files(
+    name_or_dir: PathLike, gguf_file: PathLike | None, revision: str | None
+) -> tuple[Files, PathLike | None]:
+    """A model that is named by its GGUF file lives in that file's folder."""
+    name = os.fspath(name_or_dir)
+    if name.endswith(".gguf") and gguf_file is None:
+        gguf_file = Path(name).expanduser().absolute()
+        name = str(gguf_file.parent)
+    return Files.find(name, revision), gguf_file
+
+
+def _has_config(files: Files) -> bool:
+    """Some repositories of GGUF files have one that gives only the model's type."""
+    return (files.folder / "config.json").is_file() and len(files.read_config()[0]) > 1
+
+
+def _warn_of_the_rest(files: Files, skeleton: Any, unused: Sequence[str]) -> list[str]:
+    """Says that only a multimodal model's text is loaded. Returns the tensors still unexplained."""
+    parts = left_out(skeleton)
+    if not parts and (
+        "text_config" not in files.read_config()[0] or hasattr(skeleton.config, "text_config")
+    ):
+        return list(unused)
+    in_text = [name for name in unused if re.match(_TEXT_LAYER, name)]
+    warnings.warn(
+        f"{files.name} is multimodal: only its text model is loaded, and "
+        f"{' and '.join(parts) or 'the rest'} {'are' if len(parts) > 1 else 'is'} left out",
+        stacklevel=4,
+    )
+    return in_text
 
 
 def _skeleton(files: Files) -> Any:
@@ -147,7 +188,12 @@ def _skeleton(files: Files) -> Any:
             f"{path}: transformers {transformers.__version__} has no model type {model_type!r}"
         )
     config_class = transformers.CONFIG_MAPPING[model_type]
-    if config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    is_causal = config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not is_causal and not (
+        config_class in multimodal
+        and multimodal[config_class].__name__.endswith(("ForConditionalGeneration", "ForCausalLM"))
+    ):
         raise UnsupportedModelError(f"{path}: {model_type} is not a causal language model")
     settings.pop("auto_map", None)  # Code from the checkpoint never runs.
     try:
@@ -156,7 +202,9 @@ def _skeleton(files: Files) -> Any:
             settings.setdefault("partial_rotary_factor", settings["rotary_dim"] / head_dim)
         config = config_class.from_dict(config_class._decode_special_floats(settings))
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config)
+            if is_causal:
+                return transformers.AutoModelForCausalLM.from_config(config)
+            return text_only(multimodal[config_class])._from_config(config)
     except Exception as error:  # Each configuration class has its own kinds.
         cause = f"{error} is unknown" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{path} does not describe a valid model: {cause}") from error

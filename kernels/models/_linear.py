@@ -7,6 +7,9 @@ read, which halves that and loses nothing. `PackedLinear` quantises them.
 
 import collections
 import copy
+import inspect
+import re
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -137,13 +140,21 @@ ops.define(
 )
 
 
+def _typed_by_weight(model: torch.nn.Module) -> set[str]:
+    """The layers to whose weight's type the model's code casts its activations."""
+    owners = {sys.modules[type(module).__module__] for module in model.modules()}
+    code = (inspect.getsource(o) for o in owners if o.__name__.startswith("transformers.models."))
+    return {name for text in code for name in re.findall(r"\.(\w+)\.weight\.dtype", text)}
+
+
 def narrow_linears(model: torch.nn.Module, pool: CpuPool) -> None:
     """Replaces each listed float32 layer whose values all fit bf16."""
+    narrowable = set(_NAMES) - _typed_by_weight(model)
     names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
     parameters = model.named_parameters(remove_duplicate=False)
     uses = collections.Counter(id(parameter) for _, parameter in parameters)
     for name in names:
-        if name.rpartition(".")[2] not in _NAMES:
+        if name.rpartition(".")[2] not in narrowable:
             continue
         layer = model.get_submodule(name)
         weight = layer.get_parameter("weight")

@@ -12,6 +12,7 @@ from transformers.utils.logging import tqdm
 from moekit.kernels.checkpoints import CheckpointError, read_json, warn_of_growth
 from moekit.kernels.cpu_moe import CpuPool, default_pool
 from moekit.kernels.models import native
+from moekit.kernels.models._architectures import drop_matrices, install_experts, replaced_parameters
 from moekit.kernels.models._checkpoint import Checkpoint, PathLike, check_format, open_checkpoint
 from moekit.kernels.models._dense import (
     check_dense_format,
@@ -20,9 +21,9 @@ from moekit.kernels.models._dense import (
     replaced_weights,
 )
 from moekit.kernels.models._linear import narrow_linears
-from moekit.kernels.models._matching import MATRICES
 from moekit.kernels.models._methods import replace_methods
 from moekit.kernels.models._module import PackedExperts
+from moekit.kernels.models._multimodal import left_out, text_only
 from moekit.kernels.models._placement import place
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -34,6 +35,7 @@ def load_model(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str = "cpu",
     *,
+    adapter: PathLike | None = None,
     dense_format: str | None = None,
     gguf_file: PathLike | None = None,
     gpu_experts: Any = 0,
@@ -46,12 +48,14 @@ def load_model(
     """Returns a transformers causal language model, for inference, whose experts run on moekit.
 
     Args:
-        name_or_dir: A Hugging Face name, a checkpoint's folder, or a folder from `moekit pack`.
+        name_or_dir: A Hugging Face name, a checkpoint's folder, a GGUF file, or a folder from
+            `moekit pack`.
         format: What the CPU's experts become: "int8" (the default), "int4" or "bf16". Four-bit
             groups keep their stored values unless this is "bf16". A packed model has its own.
         dtype: The type that all else computes in: by default float32 on the CPU, and on a GPU the
             checkpoint's, which "auto" also means.
         device: Where all but the CPU's experts live: "cpu" or a CUDA device.
+        adapter: A peft LoRA's folder or Hugging Face name. It is merged before any quantising.
         dense_format: What attention's projections, shared experts, dense MLPs and the head become
             on the CPU: "int8" or "int4". By default they stay exact, or as a packed model has them.
         gguf_file: A GGUF file to take the weights from: a path, or a name in the model's folder.
@@ -72,7 +76,7 @@ def load_model(
     device = _device(device)
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be {', '.join(_DTYPES)} or 'auto'; got {dtype!r}")
-    checkpoint = open_checkpoint(name_or_dir, gguf_file, revision, verify=verify)
+    checkpoint = open_checkpoint(name_or_dir, gguf_file, revision, verify=verify, adapter=adapter)
     if dtype is None:
         dtype = torch.float32 if device.type == "cpu" else "auto"
     if isinstance(dtype, str):
@@ -94,10 +98,8 @@ def load_model(
         narrow_linears(model, pool or default_pool())
     for layer, on_gpu in zip(tqdm(layers, desc="Loading experts"), placement, strict=True):
         module = PackedExperts(layer, on_gpu, format, pool, dtype, device)
-        module.replaced = dict(
-            checkpoint.skeleton.get_submodule(layer.geometry.name).named_parameters()
-        )
-        model.set_submodule(layer.geometry.name, module)
+        module.replaced = replaced_parameters(checkpoint.skeleton, layer.geometry)
+        install_experts(model, layer.geometry, module)
     replace_methods(model)
     for part in (*model.modules(), *model.parameters()):
         # Or transformers would give our layers random weights when it loads an adapter.
@@ -137,13 +139,13 @@ def _without_experts(
     """Lets transformers load all the rest, with its own renamings, ties and float32 exceptions."""
     skeleton, folder = checkpoint.skeleton, checkpoint.files.folder
     state: dict[str, Any] = {name: _Unread(checkpoint, name) for name in checkpoint.dense}
-    names = [layer.geometry.name for layer in checkpoint.layers]
-    for name in (f"{layer}.{matrix}" for layer in names for matrix in MATRICES):
+    for name in (name for layer in checkpoint.layers for name in layer.geometry.parameters):
         # One value with no strides takes no memory, and spares the weight a random initialisation.
         state[name] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(name).shape)
     for name in unread:
         state[name] = torch.zeros((), dtype=dtype).expand(checkpoint.dense[name].shape)
-    model, report = type(skeleton).from_pretrained(
+    model_class = text_only(type(skeleton)) if left_out(skeleton) else type(skeleton)
+    model, report = model_class.from_pretrained(
         None,
         config=skeleton.config,
         state_dict=state,
@@ -156,8 +158,8 @@ def _without_experts(
         raise CheckpointError(f"{folder}: tensor {min(report['missing_keys'])} is missing")
     if stray := report["unexpected_keys"]:  # Matching foresees these, unless transformers changes.
         warnings.warn(f"{folder}: transformers left out {', '.join(sorted(stray))}", stacklevel=3)
-    for name in names:
-        model.set_submodule(name, torch.nn.Identity())  # `to` would give the stand-ins their size.
+    for layer in checkpoint.layers:
+        drop_matrices(model, layer.geometry)  # `to` would give the stand-ins their size.
     model.name_or_path = model.config.name_or_path = checkpoint.files.name
     return model
 

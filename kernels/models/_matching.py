@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import difflib
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,13 +17,11 @@ from moekit.kernels.checkpoints import (
     CheckpointError,
     Geometry,
     Matrix,
+    Rearranged,
     Weight,
     tensor_error,
     unstack,
 )
-
-MATRICES = ("gate_up_proj", "down_proj")
-_BIASES = ("gate_up_proj_bias", "down_proj_bias")
 
 
 class _Source(NamedTuple):
@@ -32,6 +31,10 @@ class _Source(NamedTuple):
     weight: Weight
     converter: Any
     pattern: str | None
+
+
+def _expert_of(source: _Source) -> int:
+    return int(source.name.rpartition("experts.")[2].partition(".")[0])
 
 
 def _without_rivals(parameter: str, sources: Sequence[_Source]) -> list[_Source]:
@@ -83,7 +86,7 @@ class Matching:
 
     def dense(self, layers: Sequence[Geometry]) -> dict[str, Weight]:
         """All but the experts' matrices, by checkpoint name."""
-        experts = {f"{layer.name}.{matrix}" for layer in layers for matrix in MATRICES}
+        experts = {name for layer in layers for name in layer.parameters}
         tied = self.skeleton.all_tied_weights_keys
         optional = {name for name, twin in tied.items() if twin in self._sources}
         optional |= {twin for name, twin in tied.items() if name in self._sources}
@@ -113,14 +116,30 @@ class Matching:
         return {name: own[twin] for name, twin in pairs if twin in own} | own
 
     def biases(self, layer: Geometry) -> list[Weight]:
-        names = [f"{layer.name}.{bias}" for bias in _BIASES if layer.has_bias]
+        names = [f"{name}_bias" for name in layer.parameters if layer.has_bias]
         return [self._required(name)[0].weight for name in names]
 
     def experts(self, layer: Geometry) -> list[list[Matrix]]:
         hidden, intermediate = layer.hidden_size, layer.intermediate_size
-        gate_up = self._projections(layer, "gate_up_proj", 2 * intermediate, hidden)
-        down = self._projections(layer, "down_proj", hidden, intermediate)
+        if len(layer.parameters) == 3:
+            return self._concatenated(layer)
+        rows = 2 * intermediate if layer.gating.gated else intermediate
+        gate_up = self._projections(layer, layer.parameters[0], rows, hidden)
+        down = self._projections(layer, layer.parameters[1], hidden, intermediate)
         return [list(matrices) for matrices in zip(*gate_up, *down, strict=True)]
+
+    def _concatenated(self, layer: Geometry) -> list[list[Matrix]]:
+        """DBRX's gate, up and transposed down, each of which holds all the experts' rows."""
+        shape = layer.num_experts, layer.intermediate_size, layer.hidden_size
+        stacks = []
+        for name in layer.parameters:
+            weight = self._required(name)[0].weight
+            if weight.quantised:
+                raise weight.values.error("is in a layout that moekit cannot stream")
+            weight.expect_shape((shape[0] * shape[1], shape[2]))
+            stacks.append(unstack(Weight(dataclasses.replace(weight.values, shape=shape)), *shape))
+        experts = zip(*stacks, strict=True)
+        return [[gate, up, Matrix(down.weight, transposed=True)] for gate, up, down in experts]
 
     def _required(self, name: str) -> list[_Source]:
         if name not in self._sources:
@@ -143,7 +162,7 @@ class Matching:
         self, layer: Geometry, parameter: str, rows: int, columns: int
     ) -> list[list[Matrix]]:
         """Every expert's matrix, for each of the projections that the parameter is stored as."""
-        sources = self._required(f"{layer.name}.{parameter}")
+        sources = self._required(parameter)
         weight, converter = sources[0].weight, sources[0].converter
         if converter is None:
             transposed = layer.transposed and not weight.always_out_in
@@ -152,35 +171,51 @@ class Matching:
         if steps == [("Transpose", None)] and converter.operations[0].check_dims:
             transposed = weight.shape[1:] != (rows, columns)
             return [unstack(weight, layer.num_experts, rows, columns, transposed)]
+        if steps[0][0] == "Inkling2LoopDequantizeExperts" and len(sources) == 1:
+            steps = steps[1:]  # Without scales beside it, the weight passes through.
+        if steps in ([], [("Interleave", 1)]) and len(sources) == 1 and not layer.transposed:
+            fused = unstack(weight, layer.num_experts, rows, columns)
+            if not steps:
+                return [fused]
+            halves = (operator.itemgetter(slice(first, None, 2)) for first in (0, 1))
+            return [[Matrix(Rearranged.of(half, m.weight)) for m in fused] for half in halves]
         merge, join = ("MergeModulelist", 0), ("Concatenate", 1)
-        known = steps in ([merge], [merge, join], [join]) and len(converter.target_patterns) == 1
+        targets = converter.target_patterns
+        known = steps in ([merge], [merge, join], [join]) and len(targets) == 1
+        count, first = layer.num_experts, 0
+        if steps[0][0] == "ErnieFuseAndSplitTextVisionExperts":
+            # One numbering runs through the text's experts and then the images'.
+            known, steps = True, [merge]
+            first = count * [parameter.endswith(target) for target in targets].index(True)
         if not known or layer.transposed or layer.gating.interleaved:
             raise weight.values.error("is in a layout that moekit cannot stream")
         rows //= len(converter.source_patterns)
         projections = []
         for pattern in converter.source_patterns:
             found = [source for source in sources if source.pattern == pattern]
+            if len(targets) > 1:
+                found = [s for s in found if (_expert_of(s) >= count) == (first > 0)]
             if not found:
                 raise self._missing(f"{pattern} of {layer.name}")
             if merge in steps:
-                projections.append(self._per_expert(found, layer.num_experts, rows, columns))
+                projections.append(self._per_expert(found, first, count, rows, columns))
             else:
                 projections.append(unstack(found[0].weight, layer.num_experts, rows, columns))
         return projections
 
     def _per_expert(
-        self, sources: Sequence[_Source], count: int, rows: int, columns: int
+        self, sources: Sequence[_Source], first: int, count: int, rows: int, columns: int
     ) -> list[Matrix]:
         matrices = {}
         for source in sources:
             numbered = re.fullmatch(r"(.*experts\.)(\d+)(\..*)", source.name)
-            if numbered is None or int(numbered[2]) >= count:
+            if numbered is None or int(numbered[2]) >= first + count:
                 raise source.weight.values.error(f"is not one of config.json's {count} experts")
             source.weight.expect_shape((rows, columns))
             source.weight.expect_floats()
-            matrices[int(numbered[2])] = Matrix(source.weight)
+            matrices[int(numbered[2]) - first] = Matrix(source.weight)
         assert numbered is not None
         if missing := set(range(count)) - set(matrices):
-            name = f"{numbered[1]}{min(missing)}{numbered[3]}"
+            name = f"{numbered[1]}{first + min(missing)}{numbered[3]}"
             raise self._missing(name)
         return [matrices[expert] for expert in range(count)]

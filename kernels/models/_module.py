@@ -125,14 +125,16 @@ def _stack(
 ) -> tuple[torch.Tensor, ...]:
     """`_GPU_TENSORS`, without the biases if there are none."""
     hidden, width = layer.geometry.hidden_size, layer.geometry.intermediate_size
-    gate_up = torch.empty(len(experts), 2 * width, hidden, dtype=dtype, device=device)
+    parts = 2 if layer.geometry.gating.gated else 1
+    gate_up = torch.empty(len(experts), parts * width, hidden, dtype=dtype, device=device)
     down = torch.empty(len(experts), hidden, width, dtype=dtype, device=device)
     for slot, matrices in enumerate(layer.read(experts)):
-        for target, matrix in zip((*gate_up[slot].chunk(2), down[slot]), matrices, strict=True):
+        targets = *gate_up[slot].chunk(parts), down[slot]
+        for target, matrix in zip(targets, matrices[2 - parts :], strict=True):
             target.copy_(matrix)
     if (biases := layer.read_biases(experts)) is None:
         return gate_up, down
-    return gate_up, down, torch.cat(biases[:2], 1).to(gate_up), biases[2].to(down)
+    return gate_up, down, torch.cat(biases[2 - parts : 2], 1).to(gate_up), biases[2].to(down)
 
 
 ops.define(

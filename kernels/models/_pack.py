@@ -1,6 +1,7 @@
 """`pack_model`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from moekit.kernels.models._dense import (
     pack_weight,
     replaced_weights,
 )
+from moekit.kernels.models._from_gguf import has_tokenizer, with_tokenizer
 from moekit.kernels.models.calibration import Calibration, calibrate, read_text
 
 
@@ -32,6 +34,7 @@ def pack_model(
     destination: PathLike,
     format: str | None = None,
     *,
+    adapter: PathLike | None = None,
     dense_format: str | None = None,
     calibration_text: PathLike | None = None,
     calibration_tokens: int | None = None,
@@ -55,10 +58,13 @@ def pack_model(
         )
     check_destination(destination := Path(destination).expanduser())  # Before any download.
     text = None if calibration_text is None else read_text(Path(calibration_text))
-    checkpoint = open_checkpoint(name_or_dir, gguf_file, revision)
+    checkpoint = open_checkpoint(name_or_dir, gguf_file, revision, adapter=adapter)
     if checkpoint.packed:
         raise CheckpointError(f"{checkpoint.files.name} is already packed")
     warn_of_growth(checkpoint.layers, format)
+    if checkpoint.gguf_metadata and not has_tokenizer(checkpoint.files):
+        files = with_tokenizer(checkpoint.files, checkpoint.gguf_metadata)
+        checkpoint = dataclasses.replace(checkpoint, files=files)
     choose_dense_format(checkpoint, dense_format, calibrating=text is not None)
     with contextlib.ExitStack() as stack:
         calibration = None

@@ -29,3 +29,32 @@ def test_golden(case, format, isa):
     if expert_map is not None:
         biases = {name: bias[expert_map] for name, bias in biases.items()}
     assert_right(y, layer, *inputs, activation=activation, accumulate_into=start, **biases)
+
+
+@pytest.mark.parametrize("case", ["silu_cap", "relu2"])
+def test_a_saved_layer_keeps_its_activation(case, tmp_path):
+    golden = load("expert_layer", case)
+    t = {name: to_torch(array) for name, array in golden.tensors.items()}
+    options = {"activation": golden.params["activation"], "up_bias": t.get("up_bias")}
+    layer = CpuExperts.from_weights(t.get("gate"), t["up"], t["down"], **options)
+    layer.save(tmp_path / "layer")
+    inputs = t["x"], t["expert_ids"], t["routing_weights"]
+    assert CpuExperts.load(tmp_path / "layer")(*inputs).equal(layer(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("activation", "message"),
+    [
+        ("relu2", "gate must be None"),
+        ("gelu(limit=7)", "activation must be one of"),
+        ("silu(clamp=7)", "may set each of scale, limit"),
+        ("silu(limit=7,limit=8)", "once"),
+        ("silu(limit=0)", "limit must be a number from"),
+        ("silu(up_cap=nan)", "up_cap must be a number from"),
+        ("silu(scale)", "scale must be a number from"),
+    ],
+)
+def test_a_bad_activation_is_refused(activation, message):
+    t = {name: to_torch(array) for name, array in load("expert_layer", "gelu").tensors.items()}
+    with pytest.raises(ValueError, match=message):
+        CpuExperts.from_weights(t["gate"], t["up"], t["down"], activation=activation)

@@ -86,24 +86,6 @@ def test_a_step_that_nothing_declares_is_found(step, monkeypatch):
     assert_both_refuse(folder, "a step of its forward")
 
 
-@pytest.mark.skipif(not hasattr(transformers, "MuseSparkTextConfig"), reason="needs 5.27")
-def test_a_norm_after_each_expert_is_refused():
-    sizes = {"hidden_size": 64, "moe_hidden_size": 32, "moe_intermediate_size": 32, "head_dim": 16}
-    config = transformers.MuseSparkTextConfig(
-        **sizes,
-        vocab_size=96,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        num_hidden_layers=1,
-        num_local_experts=4,
-        num_experts_per_tok=2,
-        mlp_layer_types=["sparse"],
-    )
-    model = transformers.AutoModel.from_config(config, experts_implementation="moekit")
-    with pytest.raises(ValueError, match="has_post_expert_norm=True, the module post_expert_norm"):
-        model(tiny.tokens())
-
-
 def test_minimax_rotates_only_rotary_dim(tmp_path):
     settings = {"num_local_experts": tiny.EXPERTS, "head_dim": 32}
     reference = tiny.build("minimax_m2", **settings, partial_rotary_factor=0.5)

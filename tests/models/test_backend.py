@@ -56,20 +56,17 @@ def test_another_activation_is_refused(activation, tmp_path):
 
 
 @pytest.mark.parametrize(("constant", "value"), [("limit", 10.0), ("alpha", 1.7)])
-def test_gpt_oss_with_other_constants_is_refused(constant, value):
-    model = stock(tiny.published("gpt_oss"))
-    for module in model.modules():
+def test_gpt_oss_with_other_constants_matches_eager(constant, value):
+    model, reference = stock(tiny.published("gpt_oss")), tiny.eager(tiny.published("gpt_oss"))
+    for module in (*model.modules(), *reference.modules()):
         if isinstance(module, GptOssExperts):
             setattr(module, constant, value)
-    with pytest.raises(ValueError, match="does not implement"):
-        model(tiny.tokens())
+    assert_close(model(tiny.tokens()).logits, reference(tiny.tokens()).logits, tiny.FLOAT32)
 
 
 @pytest.mark.parametrize(
     ("model_type", "message"),
     [
-        ("deepseek_v4", "DeepseekV4Experts gates its experts in a way"),  # A clamped SiLU.
-        ("nemotron_h", "NemotronHExperts has no gate"),
         ("llama", "LlamaForCausalLM has no layers with transformers' experts interface"),
         ("vit", "not a causal language model"),
     ],

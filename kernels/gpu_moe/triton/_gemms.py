@@ -50,7 +50,13 @@ def up(
         *(kernels.up_kernel, routing, width, _tiles("up", x, routing)),
         *(x.contiguous(), gate_up, None if bias is None else bias.contiguous()),
         *(routing.tokens, routing.offsets, hidden, pre if keep else None),
-        *(routing.num_experts, *gate_up.stride(), x.shape[1], width, *find_activation(activation)[1:]),
+        *(
+            routing.num_experts,
+            *gate_up.stride(),
+            x.shape[1],
+            width,
+            *find_activation(activation)[1:],
+        ),
     )
     return hidden, pre
 
@@ -80,7 +86,13 @@ def activation_grad(
         *(kernels.activation_grad_kernel, routing, width, tiles),
         *(dy, down, pre, weights.contiguous(), routing.order, routing.tokens, routing.offsets),
         *(d_pre, weighted, partial_dots),
-        *(routing.num_experts, *down.stride(), hidden_size, width, *find_activation(activation)[1:]),
+        *(
+            routing.num_experts,
+            *down.stride(),
+            hidden_size,
+            width,
+            *find_activation(activation)[1:],
+        ),
     )
     return d_pre, weighted, partial_dots.sum(-1).to(weights.dtype)
 
