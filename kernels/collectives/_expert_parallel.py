@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import weakref
+import zlib
 from typing import Any
 
 import torch
@@ -18,13 +19,13 @@ from moekit.kernels.collectives import _handshake, _local_experts
 from moekit.kernels.collectives._link import Link
 from moekit.kernels.collectives._token_exchange import NO_FORWARD_MODE, Combine, Dispatch, Route
 from moekit.kernels.collectives.wire_formats import DENSE_TYPES, find_format
-from moekit.kernels.formats import ACTIVATIONS
+from moekit.kernels.formats import ACTIVATIONS, UNGATED, find_activation
 
 # What a rank tells the others in a call, in the low bits of its flags.
 _GRAD_MODE, _INPUTS_NEED_GRAD, _EXPERTS_NEED_GRAD = 1, 2, 4
-# And when a layer is built. The bits above this one hold an index into `_ACTIVATIONS`.
+# And when a layer is built. The bits above this one hold an `_activation_code`.
 _INFERENCE_ONLY = 1
-_ACTIVATIONS = (None, *ACTIVATIONS)
+_ACTIVATIONS = (None, *ACTIVATIONS, UNGATED)
 # Above both is the number of the call or of the layer. All ranks adopt rank 0's.
 _NUMBER = 1 << 16
 _LAYERS_BUILT: collections.Counter[str] = collections.Counter()
@@ -81,7 +82,7 @@ class ExpertParallelMoE(nn.Module):
         _LAYERS_BUILT[link.group.group_name] += 1
         flags = (
             _INFERENCE_ONLY * _local_experts.is_cpu_experts(experts)
-            + 2 * _ACTIVATIONS.index(_local_experts.activation_of(experts))
+            + 2 * _activation_code(_local_experts.activation_of(experts))
             + _NUMBER * _LAYERS_BUILT[link.group.group_name]
         )
         held = 0 if experts is None else experts.num_experts
@@ -89,7 +90,11 @@ class ExpertParallelMoE(nn.Module):
         shares = [header.number for header in headers]
         if sum(shares) != self.num_experts:
             raise ValueError(f"num_experts is {self.num_experts}, but the ranks hold {shares}")
-        activations = [_ACTIVATIONS[header.flags % _NUMBER // 2] for header in headers]
+        codes, names = (
+            (header.flags % _NUMBER // 2 for header in headers),
+            dict(enumerate(_ACTIVATIONS)),
+        )
+        activations = [names.get(code, f"silu with the settings {code:#x}") for code in codes]
         if len(set(activations) - {None}) > 1:
             raise ValueError(f"the ranks disagree: their experts' activations are {activations}")
         self._name = f"{name} number {headers[0].flags // _NUMBER}"
@@ -227,3 +232,14 @@ def _needs_of_all(flags: list[int]) -> int:
     if needs and disabled:
         raise ValueError(f"the ranks disagree: some need gradients, but {disabled} disabled them")
     return needs
+
+
+def _activation_code(name: str | None) -> int:
+    """An index into `_ACTIVATIONS`, or above those, a hash of SiLU's settings."""
+    if name in _ACTIVATIONS:
+        return _ACTIVATIONS.index(name)
+    try:
+        settings = repr(find_activation(str(name))).encode()
+    except ValueError:  # The user's own experts may call theirs anything.
+        return 0
+    return len(_ACTIVATIONS) + zlib.crc32(settings) % (_NUMBER // 2 - len(_ACTIVATIONS))

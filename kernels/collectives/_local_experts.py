@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moekit.kernels.base.torch import modes
-from moekit.kernels.base.torch.checks import check_choice, check_device, check_shape, check_tensor
+from moekit.kernels.base.torch.checks import check_device, check_shape, check_tensor
 from moekit.kernels.collectives._token_exchange import NO_FORWARD_MODE
-from moekit.kernels.formats import ACTIVATIONS
+from moekit.kernels.formats import UNGATED, find_activation
 
 
 class Weights(nn.Module):
@@ -37,10 +37,11 @@ class Weights(nn.Module):
             )
         self._ranks = ranks
         experts, hidden, width = tensors[1].shape
+        rows = width if activation == UNGATED else 2 * width
         shapes = {
-            "gate_up": (experts, 2 * width, hidden),
+            "gate_up": (experts, rows, hidden),
             "down": (experts, hidden, width),
-            "gate_up_bias": (experts, 2 * width),
+            "gate_up_bias": (experts, rows),
             "down_bias": (experts, hidden),
         }
         for name, tensor in itertools.zip_longest(shapes, tensors):
@@ -86,7 +87,7 @@ class Weights(nn.Module):
 
 def as_experts(experts: Any, activation: str | None, ranks: list[int]) -> Any:
     if activation is not None:
-        check_choice("activation", activation, ACTIVATIONS)
+        find_activation(activation)
     if isinstance(experts, tuple | list):
         return Weights(experts, activation or "silu", ranks)
     if activation is not None and experts is not None:
@@ -109,7 +110,7 @@ def is_cpu_experts(experts: object) -> bool:
 def activation_of(experts: Any) -> str | None:
     """None if the rank has no experts, or if they do not say."""
     name = getattr(experts, "activation", None)
-    return name if isinstance(name, str) and name in ACTIVATIONS and experts.num_experts else None
+    return name if isinstance(name, str) and experts.num_experts else None
 
 
 def named_tensors(experts: object) -> dict[str, Tensor]:

@@ -102,6 +102,7 @@ def _one_differs(group, call, odd):
         (layer, {"timeout": -1}, "timeout must be"),
         (layer, {"total": "3"}, "num_experts must be an integer"),
         (weighted, {"activation": "gelu"}, "activations are ['silu', 'gelu', 'silu']"),
+        (weighted, {"activation": "silu(limit=7)"}, "['silu', 'silu with the settings"),
         (weighted, {"activation": "swish"}, "activation must be one of"),
         (weighted, {"gate_up": torch.ones(1, 4, 256)}, "gate_up must have shape [1, 16, 256]"),
         (weighted, {"gate_up": GATE_UP.half()}, "must have one dtype"),
