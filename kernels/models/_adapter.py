@@ -5,6 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -85,8 +86,8 @@ def _read_factor(factor: Weight) -> torch.Tensor:
     return values
 
 
-def _read_settings(files: Files) -> dict[str, Any]:
-    settings = read_json(path := files.folder / _CONFIG)
+def _read_settings(path: Path) -> dict[str, Any]:
+    settings = read_json(path)
     if settings.get("peft_type") != "LORA":
         raise CheckpointError(f"{path}: peft_type is {settings.get('peft_type')!r}, not 'LORA'")
     refused = [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
@@ -102,18 +103,24 @@ def _read_settings(files: Files) -> dict[str, Any]:
     return settings
 
 
+def find_adapter(name: str) -> tuple[Path, Path]:
+    """Its configuration and its tensors."""
+    files = Files.find(name, None)
+    files.fetch([_TENSORS])
+    return files.folder / _CONFIG, files.folder / _TENSORS
+
+
 def merge_adapter(
-    name: str,
+    paths: Sequence[Path],
     skeleton: Any,
     dense: Mapping[str, Weight],
     sources: Mapping[str, str],
     layers: Sequence[Layer],
 ) -> tuple[dict[str, Weight], list[StreamedLayer]]:
     """Returns `dense` and `layers` with every tensor of the adapter applied. Reads only headers."""
-    files = Files.find(name, None)
-    merger = _Merger(_read_settings(files), skeleton, dense, sources, layers)
-    files.fetch([_TENSORS])
-    if not (path := files.folder / _TENSORS).is_file():
+    config, path = paths
+    merger = _Merger(_read_settings(config), skeleton, dense, sources, layers)
+    if not path.is_file():
         raise CheckpointError(f"{path} is missing")
     tensors = {
         key.removeprefix("base_model.model."): Weight(stored)

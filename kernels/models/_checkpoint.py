@@ -16,7 +16,7 @@ import transformers
 from moekit.kernels import checkpoints
 from moekit.kernels.checkpoints import CheckpointError, Files, Layer, PackedDense, Weight
 from moekit.kernels.formats import FLOAT_PACKED_FORMATS
-from moekit.kernels.models._adapter import merge_adapter
+from moekit.kernels.models._adapter import find_adapter, merge_adapter
 from moekit.kernels.models._architectures import expert_layers
 from moekit.kernels.models._from_gguf import describe
 from moekit.kernels.models._gating import UnsupportedModelError
@@ -41,6 +41,7 @@ class Checkpoint:
     packed: bool = False
     packed_dense: PackedDense = dataclasses.field(default_factory=PackedDense)
     gguf_metadata: Path | None = None  # The GGUF file, or its first part.
+    adapter_files: Sequence[Path] = ()
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -113,19 +114,21 @@ def open_checkpoint(
             )
     unused = [*matching.unused, *(folder.left_out if packed else ())]
     weights, sources = matching.dense(geometries), matching.sources()
-    if adapter is not None:
+    adapter_files = () if adapter is None else find_adapter(os.fspath(adapter))
+    if adapter_files:
         if packed:
             raise CheckpointError(
                 f"{files.name} is packed, and an adapter must be merged before quantising: give "
                 "it to `moekit pack` or `load_model` with the original checkpoint"
             )
-        weights, merged = merge_adapter(os.fspath(adapter), skeleton, weights, sources, layers)
+        weights, merged = merge_adapter(adapter_files, skeleton, weights, sources, layers)
         layers = list(merged)
     unused = _warn_of_the_rest(files, skeleton, unused)
     _warn_of_unused(files, unused, adapter)
     found = weights, layers, unused, sources
     packed_dense = folder.packed_dense if packed else PackedDense()
-    return Checkpoint(files, skeleton, *found, packed, packed_dense, gguf and gguf.first_part)
+    metadata = gguf.first_part if gguf else None
+    return Checkpoint(files, skeleton, *found, packed, packed_dense, metadata, adapter_files)
 
 
 def _warn_of_unused(files: Files, names: Sequence[str], adapter: PathLike | None) -> None:

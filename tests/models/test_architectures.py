@@ -125,3 +125,17 @@ def test_the_back_end_has_eagers_gradients(model_type, tmp_path):
         results.append([logits, *torch.autograd.grad(logits.square().mean(), weights)])
     for theirs, ours in zip(*results, strict=True):
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+
+
+@pytest.mark.parametrize("model_type", ["nemotron_h", "llama4_text"])
+def test_calibration_lowers_the_error(model_type, tmp_path):
+    source = tiny.copy("olmoe", tmp_path / "source")  # For its tokenizer.
+    reference, ids = build(model_type, source), tiny.tokens(64, batch=16)
+    (text := tmp_path / "text").write_text(" ".join(f"w{id}" for id in ids.flatten().tolist()))
+    pack_model(source, tmp_path / "packed", "int4", calibration_text=text)
+    wanted = reference(ids[:4], use_cache=False).logits
+    calibrated, plain = (
+        (load_model(folder, "int4")(ids[:4], use_cache=False).logits - wanted).norm(dim=-1).median()
+        for folder in (tmp_path / "packed", source)
+    )
+    assert calibrated < plain

@@ -91,19 +91,19 @@ class StreamedExperts(torch.nn.Module):
         biases = layer.read_biases(range(geometry.num_experts))
         used = [expert for expert in ids.unique().tolist() if 0 <= expert < geometry.num_experts]
         for expert, matrices in zip(used, layer.read(used), strict=True):
-            gate, up, down = (matrix.to(rows) for matrix in matrices)
-            if not (gate.sum() + up.sum() + down.sum()).isfinite():
+            *inward, down = (matrix.to(rows) for matrix in matrices if matrix is not None)
+            if not (inward[0].sum() + inward[-1].sum() + down.sum()).isfinite():
                 layer.pack([expert], self._format, rounder.pool)  # Its error names the tensor.
-            bias = [part[expert].to(rows) for part in biases] if biases else [None] * 3
+            bias = [b if b is None else b[expert].to(rows) for b in biases or [None] * 3]
             tokens, ranks = (ids == expert).nonzero(as_tuple=True)
             inputs, weight = rows[tokens], weights[tokens, ranks, None].to(rows)
-            projected = F.linear(inputs, gate, bias[0]), F.linear(inputs, up, bias[1])
-            hidden = activate(*projected, geometry.gating.activation)
+            projected = [F.linear(inputs, inward[i], bias[i - 1]) for i in range(-len(inward), 0)]
+            hidden = activate(projected[0], projected[-1], geometry.gating.activation)
             y.index_add_(0, tokens, F.linear(hidden, down, bias[2]).mul_(weight))
             if len(tokens) >= MIN_EXPERT_TOKENS:
                 own = None
                 if formats[-1] == "int4":
                     own = rounder.shares(geometry.name, hidden * weight, _hessian.INTERMEDIATE)
-                strips[expert] = rounder.round(shared, gate, up), rounder.round(own, down)
+                strips[expert] = rounder.round(shared, *inward), rounder.round(own, down)
         rounder.progress.save(geometry.name, strips)
         return y.view(x.shape)

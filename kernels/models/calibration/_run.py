@@ -18,6 +18,7 @@ from moekit.kernels.base.cpu import CpuPool, pool_or_default
 from moekit.kernels.checkpoints import Layer, StreamedLayer
 from moekit.kernels.cpu_matmul import PackedMatrix
 from moekit.kernels.cpu_moe import CpuExperts
+from moekit.kernels.models._architectures import install_experts
 from moekit.kernels.models._checkpoint import Checkpoint
 from moekit.kernels.models._dense import dense_layers, tied_weights
 from moekit.kernels.models._load import _without_experts
@@ -83,7 +84,8 @@ def calibrate(
         "min_expert_tokens": MIN_EXPERT_TOKENS,
         "uncalibrated_experts": {},
     }
-    inputs = record, sample.sequences.tolist(), format, dense_format, _file_states(checkpoint)
+    source = checkpoint.files.read_config(), _file_states(checkpoint)
+    inputs = record, sample.sequences.tolist(), format, dense_format, source
     with open_progress(destination, checksum(repr(inputs).encode())) as progress:
         rounder = Rounder(pool_or_default(pool), progress, device)
         with torch.no_grad():
@@ -96,7 +98,7 @@ def _file_states(checkpoint: Checkpoint) -> list[tuple[str, int, int]]:
     for layer in checkpoint.layers:
         assert isinstance(layer, StreamedLayer)
         weights += [matrix.weight for expert in layer.experts for matrix in expert]
-    paths = {checkpoint.files.folder / "config.json", *(weight.values.path for weight in weights)}
+    paths = {*checkpoint.adapter_files, *(weight.values.path for weight in weights)}
     return sorted((str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths)
 
 
@@ -117,7 +119,7 @@ def _streamed_model(
         label = name if name in rounded else None
         model.set_submodule(name, StreamedLinear(layer, read, rounder, label, layer is head))
     for layer in checkpoint.layers:
-        model.set_submodule(layer.geometry.name, StreamedExperts(layer, format, rounder))
+        install_experts(model, layer.geometry, StreamedExperts(layer, format, rounder))
     return model.to(rounder.device).eval()
 
 
