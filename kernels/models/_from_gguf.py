@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import pre_tokenizers
 from transformers.integrations.gguf import gguf_tokenizer_mapping, read_gguf_metadata
 
 from moekit.kernels.checkpoints import SMALL_FILES, CheckpointError, Files
@@ -55,8 +54,8 @@ _FAMILIES = {
     "olmoe": ("olmoe", {"num_experts": "expert_count"}),
     "qwen3moe": ("qwen3_moe", _WIDTH | _HEAD | {"num_experts": "expert_count"}),
 }
-_GPT2_SPLITS = ("default", "gpt-2", "olmo")
-_DIGIT_SPLITS = ("refact", "starcoder", "smollm")  # GPT-2's, after each digit is split off.
+# Under "refact" llama.cpp also splits off each digit, but Granite's own tokenizer does not.
+_GPT2_SPLITS = ("default", "gpt-2", "olmo", "refact")
 _SAME_SPLIT = {"glm4": "llama-bpe"}
 
 
@@ -174,10 +173,7 @@ def read_tokenizer(path: Path) -> Any:
     split = vocabulary.get("pre_tokenizer_type", "default")
     vocabulary["pre_tokenizer_type"] = split = _SAME_SPLIT.get(split, split)
     backend, _ = gguf_tokenizer_mapping.convert_gguf_tokenizer(architecture, vocabulary)
-    if split in _DIGIT_SPLITS:
-        digits = pre_tokenizers.Digits(individual_digits=True)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-    elif split not in (*splits, *_GPT2_SPLITS):
+    if split not in (*splits, *_GPT2_SPLITS):
         warnings.warn(
             f"{path}: transformers does not know how {split!r} splits text, so some of it may get "
             "other tokens than from the original model's tokenizer",
