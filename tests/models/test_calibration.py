@@ -9,6 +9,7 @@ import torch
 from moekit.golden.compare import assert_close
 from moekit.kernels import load_model
 from moekit.kernels.models import pack_model
+from moekit.kernels.models._linear import PackedLinear
 from moekit.kernels.models.calibration import _hessian, _modules, _progress, read_text
 from tests.checkpoints import formats
 from tests.models import tiny
@@ -37,7 +38,7 @@ def errors_by_module(folder, family):
     """The squared error of each packed module, on the exact model's inputs for another text."""
     model, reference, errors = load_model(folder), tiny.eager(tiny.published(family)), {}
     for name, module in model.named_modules():
-        if hasattr(module, "matrix") or name.endswith(".experts"):
+        if isinstance(module, PackedLinear) or name.endswith(".experts"):
 
             def compare(_, inputs, output, name=name, module=module):
                 errors[name] = float((module(*inputs) - output).square().sum())
