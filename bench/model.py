@@ -8,8 +8,9 @@ import functools
 import importlib.util
 import itertools
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -43,6 +44,9 @@ _DTYPE = flags.DEFINE_list("dtype", "float32", "Types for all but moekit's exper
 _STOCK_DTYPE = flags.DEFINE_list("stock_dtype", "bfloat16,float32", "Types that stock may run in.")
 _PEERS = flags.DEFINE_list("peers", "transformers,llama_cpp", "transformers, llama_cpp, or none.")
 _BUILD = flags.DEFINE_bool("build_llama_cpp", False, "Download and build llama.cpp if need be.")
+_LLAMA_CPP_INT4 = flags.DEFINE_enum(
+    "llama_cpp_int4", "Q4_0", ["Q4_0", "Q4_K_M"], "llama.cpp's file beside int4."
+)
 _PROMPT = flags.DEFINE_integer("prompt_tokens", 512, "Tokens to prefill.", lower_bound=1)
 _DECODE = flags.DEFINE_integer("decode_tokens", 32, "Tokens to decode.", lower_bound=1)
 _DECODE_CONTEXT = flags.DEFINE_integer(
@@ -87,13 +91,18 @@ def _format_pairs() -> list[tuple[str, str]]:
 
 
 def _refuse_conflicts() -> None:
-    for name in ("model", "gguf_file", "text") if _SHAPE.value else ():
+    for name in ("model", "gguf_file", "text", "llama_cpp_int4") if _SHAPE.value else ():
         if _given(name):
             raise _cli.UsageError(f"--shape makes a random model, so it takes no --{name}")
     if _LAYERS.value and not _SHAPE.value:
         raise _cli.UsageError("--layers needs --shape")
     if _DEPTH.value and _given("decode_context"):
         raise _cli.UsageError("give either --depth or --decode_context")
+
+
+def _llama_cpp_types() -> dict[str, str]:
+    types = llama_cpp.TYPES | {"int4": _LLAMA_CPP_INT4.value}
+    return {format: types[format] for format in _formats() if format in types}
 
 
 def _subject() -> "Subject":
@@ -107,7 +116,7 @@ def _subject() -> "Subject":
     from moekit.bench.models.subject import Checkpoint
 
     text = Path(_TEXT.value or real_model.SAMPLE_TEXT)
-    return Checkpoint(_MODEL.value, _GGUF.value, text, _formats())
+    return Checkpoint(_MODEL.value, _GGUF.value, text, _llama_cpp_types())
 
 
 def _references(subject: "Subject", depths: list[int], batches: list[int]) -> dict[Case, Reference]:
@@ -153,9 +162,7 @@ def _start_llama_cpp(models: Models, threads: int, sequences: int) -> list[Loade
         except _cli.UsageError as error:
             models.skip("llama.cpp", f"llama.cpp: {error}")
             return []
-    types: dict[str | None, str] = {
-        f: llama_cpp.TYPES[f] for f in _formats() if f in llama_cpp.TYPES
-    }
+    types: Mapping[Any, str] = _llama_cpp_types()
     if _GGUF.value or _MODEL.value.endswith(".gguf"):
         types = {None: Path(_GGUF.value or _MODEL.value).name}
     engine = f"{llama_cpp.__name__}:LlamaCpp"

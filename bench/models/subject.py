@@ -23,7 +23,7 @@ from moekit.kernels.checkpoints import Files
 _EXPERTS_KL = {"float32": 0.001, "bf16": 0.001, "int8": 0.005, "int4": 0.075}
 _DENSE_KL = {"exact": 0.0, "int8": 0.004, "int4": 0.25}
 _DTYPE_KL = {"float32": 0.0, "bfloat16": 0.005, "float16": 0.005}
-_GGUF_KL = {"Q8_0": 0.009, "Q4_0": 0.26}
+_GGUF_KL = {"Q8_0": 0.009, "Q4_0": 0.26, "Q4_K_M": 0.26}
 _GGUF_ACTIVATIONS_KL = 0.009
 _FEWER_BITS_KL = 0.35
 
@@ -68,11 +68,11 @@ class Checkpoint(Subject):
     """A checkpoint, a packed folder or a GGUF file. Each is its own reference."""
 
     def __init__(
-        self, name: str, gguf_file: str | None, text: Path, formats: Sequence[str] = ()
+        self, name: str, gguf_file: str | None, text: Path, types: Mapping[str, str] | None = None
     ) -> None:
         self.name, self._text = name, text
         # One conversion serves all the files that llama.cpp will be asked for.
-        self._formats = [format for format in formats if format in llama_cpp.TYPES]
+        self._types = types or {}  # llama.cpp's, for each format that it is compared with.
         self._source: dict[str, Any] = {"name_or_dir": os.path.expanduser(name)}
         if name.endswith(".gguf") and gguf_file is None:
             gguf_file, name = name, str(Path(name).expanduser().absolute().parent)
@@ -176,7 +176,8 @@ class Checkpoint(Subject):
         path = self.gguf
         if path is None:
             assert format
-            path = llama_cpp.gguf_files(self._files.folder, self._formats, target)[format]
+            paths = llama_cpp.gguf_files(self._files.folder, list(self._types.values()), target)
+            path = paths[self._types[format]]
         return llama_cpp.Source(path, self._config["num_experts_per_tok"])
 
 

@@ -22,6 +22,8 @@ from moekit.bench.models.worker import Case, Engine, Variant
 from moekit.bench.peers import ggml_build
 
 TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+# Their numbers in llama.h.
+_FILE_TYPES = {"Q4_0": 2, "Q8_0": 7, "Q4_K_M": 15}
 
 _SHIM = Path(__file__).parent / "llama_shim"
 _MIN_CONTEXT = 256  # It holds a sequence that prefill is judged on.
@@ -55,14 +57,14 @@ def quantize(values: np.ndarray, type: int, target: str) -> np.ndarray:
     return blocks[: _library(target).shim_quantize_rows(*arguments)].reshape(*values.shape[:-1], -1)
 
 
-def gguf_files(folder: Path, formats: Sequence[str], target: str) -> dict[str, Path]:
+def gguf_files(folder: Path, types: Sequence[str], target: str) -> dict[str, Path]:
     """Converts and quantises a checkpoint with llama.cpp's own tools, once."""
     files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
     identity = [(str(path.resolve()), path.stat().st_mtime_ns) for path in files]
     key = hashlib.sha256(repr((ggml_build.VERSION, identity)).encode()).hexdigest()[:16]
     cache = machine.cache_dir() / "gguf"
-    paths = {format: cache / f"{key}-{TYPES[format]}.gguf" for format in formats}
-    if missing := [format for format in formats if not paths[format].exists()]:
+    paths = {type: cache / f"{key}-{type}.gguf" for type in types}
+    if missing := [type for type in types if not paths[type].exists()]:
         cache.mkdir(parents=True, exist_ok=True)
         converter = ggml_build.fetch_source("convert_hf_to_gguf.py")
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
@@ -71,11 +73,11 @@ def gguf_files(folder: Path, formats: Sequence[str], target: str) -> dict[str, P
             python = ["env", "-u", "PYTHONSAFEPATH", sys.executable]
             options = [str(folder), "--outtype=bf16", f"--outfile={whole}"]
             ggml_build.run_step("converting to GGUF", [*python, str(converter), *options])
-            for format in missing:
-                arguments = bytes(whole), bytes(quantised), int(format[3:]), machine.usable_cpus()
+            for type in missing:
+                arguments = bytes(whole), bytes(quantised), _FILE_TYPES[type], machine.usable_cpus()
                 if _library(target).shim_quantize(*arguments):
-                    raise UsageError(f"quantising to {TYPES[format]} failed")
-                os.replace(quantised, paths[format])
+                    raise UsageError(f"quantising to {type} failed")
+                os.replace(quantised, paths[type])
     return paths
 
 

@@ -64,7 +64,7 @@ def test_granites_gguf_alone_agrees_with_llama_cpp(tmp_path):
         pytest.skip("needs llama.cpp, which //bench:model builds with --build_llama_cpp")
     (files := Files.find(GRANITE, None)).read_safetensors()
     path = tmp_path / "granite.gguf"
-    path.symlink_to(llama_cpp.gguf_files(files.folder, ["int4"], "native")["int4"])
+    path.symlink_to(llama_cpp.gguf_files(files.folder, ["Q4_0"], "native")["Q4_0"])
     original = transformers.AutoTokenizer.from_pretrained(GRANITE)
     text = (
         real_model.SAMPLE_TEXT.read_text()[:4000] + "\n\n  12345 + 6.5 = caf\u00e9 <|end_of_text|>"

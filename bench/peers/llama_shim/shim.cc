@@ -30,10 +30,10 @@ void Start() {
 
 extern "C" {
 
-int shim_quantize(const char* source, const char* target, int bits, int threads) {
+int shim_quantize(const char* source, const char* target, int file_type, int threads) {
   Start();
   llama_model_quantize_params params = llama_model_quantize_default_params();
-  params.ftype = bits == 8 ? LLAMA_FTYPE_MOSTLY_Q8_0 : LLAMA_FTYPE_MOSTLY_Q4_0;
+  params.ftype = static_cast<llama_ftype>(file_type);
   params.nthread = threads;
   return static_cast<int>(llama_model_quantize(source, target, &params));
 }
