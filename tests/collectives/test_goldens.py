@@ -153,7 +153,7 @@ def test_only_its_own_files_are_replaced(command, tmp_path):
         ({"reduce_op": "prod"}, "reduce_op must be one of"),
         ({"bs": "-1"}, "bs must be positive"),
         ({"bs": "many"}, "bs must be an integer"),
-        ({"bs": "99999999999999"}, "allocate"),
+        ({"bs": "99999999999999"}, "GB of memory"),
         ({"hidden_size": "96"}, "multiple of 128"),
         ({"ranksize": "0"}, "ranksize must be from 1"),
         ({"mxfp": "2"}, "mxfp must be 0 or 1"),
