@@ -121,11 +121,10 @@ def _pattern(actual: Tensor, expected: Tensor, finding: Finding, context: Contex
     if is_zero(actual):
         return "it returns only zeros"
     limit = finding.tolerance.element if finding.tolerance else 0.0
-    parts = [
-        torch.stack([theirs.abs().sum(), ours.abs().sum(), ours.abs().square().sum()])
-        for theirs, ours in pairs(actual)
-    ]
-    their_sum, our_sum, squares = torch.stack(parts).sum(0)
+    sums = actual.new_zeros(3, dtype=torch.float32)
+    for theirs, ours in pairs(actual):
+        sums += torch.stack([theirs.abs().sum(), ours.abs().sum(), ours.abs().square().sum()])
+    their_sum, our_sum, squares = sums
     rms = math.sqrt(float(squares) / expected.numel())
 
     def misses(guess: Tensor, divisor: float = 1.0) -> Iterator[Tensor]:

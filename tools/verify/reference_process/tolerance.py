@@ -9,6 +9,7 @@ even the run in float64 is left out when it could not change the verdict.
 import cmath
 import dataclasses
 import enum
+import functools
 import itertools
 
 import torch
@@ -205,7 +206,7 @@ def _misplaces_nan(comparison: Comparison) -> bool:
 
 def _largest(values: Matrix) -> float:
     chunks = itertools.product(values.row_chunks(), values.column_chunks())
-    return float(torch.stack([values.read(*at).abs().max() for at in chunks]).max())
+    return float(functools.reduce(torch.maximum, (values.read(*at).abs().max() for at in chunks)))
 
 
 def _only_finite(actual: Tensor, expected: Tensor) -> Finding:

@@ -21,8 +21,11 @@ _STRUCTURAL_ZEROS = 0.05
 
 
 def _bounds(values: torch.Tensor) -> tuple[float, float]:
-    parts = [torch.stack(c.nan_to_num(0.0, 0.0, 0.0).aminmax()) for [c] in tensors.chunks(values)]
-    low, high = torch.cat(parts).aminmax()
+    parts = list(tensors.chunks(values))
+    extremes = values.new_empty(len(parts), 2)
+    for index, [part] in enumerate(parts):
+        extremes[index] = torch.stack(part.nan_to_num(0.0, 0.0, 0.0).aminmax())
+    low, high = extremes.aminmax()
     return float(low), float(high)
 
 

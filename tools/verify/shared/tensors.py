@@ -60,6 +60,8 @@ def chunks(*values: torch.Tensor, limit: int | None = None) -> Iterator[Sequence
     """Matching views of tensors of one shape, in row-major order.
 
     Arithmetic on whole inputs or outputs goes through this, so that its temporaries stay small.
+    Keep no new tensor for each chunk, however small: on glibc's heap it lands between the freed
+    temporaries and stops their reuse, so that they add up to the size of the whole.
     """
     first, limit = values[0], limit or chunk_elements(values[0].device)
     if first.numel() <= limit:
@@ -163,7 +165,11 @@ def condensed(value: torch.Tensor) -> torch.Tensor:
     limit = chunk_elements(value.device)
     weights = torch.arange(1, limit + 1, device=value.device) * _HASH_MULTIPLIER
     weights = (weights ^ (weights >> 32)) | 1
-    return torch.stack([(c * weights[: len(c)]).sum() for c in bits(value).split(limit)]).cpu()
+    parts = bits(value).split(limit)
+    hashes = weights.new_empty(len(parts))
+    for index, part in enumerate(parts):
+        hashes[index] = (part * weights[: len(part)]).sum()
+    return hashes.cpu()
 
 
 def flatten_output(value: Any, name: str = "output") -> Outputs:
