@@ -51,10 +51,10 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-# What those do not settle.
+# What those do not settle. Kinds of layer have the names that the oldest transformers knows too.
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 _INDEXED = {
-    "layer_types": ["linear_attention", "indexed_attention"],
+    "layer_types": ["linear_attention", "qwen_sparse_attention"],
     "indexer_n_heads": 4,
     "indexer_kv_heads": 1,
     "indexer_budget": 8,
@@ -69,9 +69,11 @@ def _sections(*sizes, **rope):
 
 EXTRA = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v4": {"mlp_layer_types": ["moe"] * LAYERS},
     "dots3_note_vision_encoder": {"pyramid_num_routed": [0, 0]},
     "glm4v_moe_text": _sections(2, 1, 1, partial_rotary_factor=0.5),
-    "glm5_next_text": {"qk_rope_head_dim": 0, "layer_types": _INDEXED["layer_types"]},
+    "glm5_next_text": {"qk_rope_head_dim": 0}
+    | {"layer_types": ["linear_attention", "deepseek_sparse_attention"]},
     "hy_v4_vl_text": _sections(4, 2, 2),
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},

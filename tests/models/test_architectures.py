@@ -22,6 +22,11 @@ REFUSED = {
     "doge": "DogeForCausalLM has no layers with transformers' experts interface",
     "qwen3_omni_moe": "qwen3_omni_moe is not a causal language model",
 }
+if transformers.__version__.startswith("5.17."):
+    REFUSED |= dict.fromkeys(
+        ("aria", "aria_text", "longcat_flash", "step3p7"),
+        "has no layers with transformers' experts interface",
+    )
 WITHOUT_THE_INTERFACE = ("DbrxExperts", "JetMoeMoE", "Llama4TextMoe")
 MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
