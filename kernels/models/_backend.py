@@ -25,9 +25,8 @@ def register() -> None:
 
 @torch.compiler.assume_constant_result
 def _gating(module: Any) -> tuple[str, bool]:
-    if "_moekit_gating" not in vars(module):
-        gating = find_gating(module)
-        module._moekit_gating = gating.activation, gating.interleaved
+    gating = find_gating(module)
+    module._moekit_gating = gating.activation, gating.interleaved
     return module._moekit_gating
 
 
@@ -38,7 +37,8 @@ def _gate_first(rows: torch.Tensor) -> torch.Tensor:
 def experts_forward(
     self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    activation, interleaved = _gating(self)
+    # torch 2.11 cannot compile the call, so it is left out once its result is known.
+    activation, interleaved = getattr(self, "_moekit_gating", None) or _gating(self)
     inward = "gate_up_proj" if self.has_gate else "up_proj"
     gate_up, down = getattr(self, inward), self.down_proj
     gate_up_bias = getattr(self, f"{inward}_bias") if self.has_bias else None

@@ -39,9 +39,14 @@ def test_our_folder_does_not_hide_hugging_faces_kernels(tmp_path):
     assert support.run_python("-c", script, support.ROOT, tmp_path).stdout == "theirs\n"
 
 
-def test_compiles_as_one_graph_before_any_eager_call():
+@pytest.mark.parametrize("called_before", [False, True])
+def test_compiles_as_one_graph(called_before):
+    if not called_before and torch.__version__ < "2.12":
+        pytest.skip("this torch cannot pass a module to a constant function")
     model, ids = stock(tiny.published("gpt_oss")), tiny.tokens(4)
     with torch.no_grad():
+        if called_before:
+            model(ids)
         logits = torch.compile(model, backend="eager", fullgraph=True)(ids).logits
     assert_close(logits, tiny.eager(tiny.published("gpt_oss"))(ids).logits, tiny.FLOAT32)
 
