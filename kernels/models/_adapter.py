@@ -36,13 +36,13 @@ _ROLES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1, "down_proj": 2, "w2": 
 
 
 class _Update(NamedTuple):
-    """`scale * B @ A`, for one of the `count` matrices that the two factors hold."""
+    """`scale * B @ A`, for one of the experts whose matrices the two factors hold."""
 
     a: Weight
     b: Weight
     scale: float
-    count: int = 1
-    index: int = 0
+    experts: int = 1
+    expert: int = 0
     transposed: bool = False
     rows: slice = slice(None)  # Of the product, where a checkpoint splits what the adapter fuses.
     target: slice = slice(None)  # Of the weight, where it is the other way round.
@@ -73,8 +73,8 @@ class _Merged(Weight):
         values = values.mT.contiguous() if self.base.transposed else values
         for update in self.updates:
             # peft stacks A by expert, but interleaves the experts' columns of B.
-            a = self.read_factor(update.a).unflatten(0, (update.count, -1))[update.index]
-            b = self.read_factor(update.b)[:, update.index :: update.count]
+            a = self.read_factor(update.a).unflatten(0, (update.experts, -1))[update.expert]
+            b = self.read_factor(update.b)[:, update.expert :: update.experts]
             left, right = (a.T, b.T) if update.transposed else (b, a)
             values[update.target].addmm_(left[update.rows], right, alpha=update.scale)
         return values
@@ -213,7 +213,7 @@ class _Merger:
             else:
                 parts = dict(enumerate(_halves(geometry) if len(matrices) == 3 else [slice(None)]))
             for at, rows in parts.items():
-                matrices[at] = self._merged(matrices[at], update._replace(index=index, rows=rows))
+                matrices[at] = self._merged(matrices[at], update._replace(expert=index, rows=rows))
 
     def _add_to_expert(
         self, module: str, block: str, expert: int, projection: str, a: Weight, b: Weight
