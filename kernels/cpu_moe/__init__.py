@@ -3,7 +3,8 @@
 from moekit.kernels.base.cpu import CpuPool, available_isas, cpu_features, default_pool, isa_report
 from moekit.kernels.cpu_moe._call import HostCall
 from moekit.kernels.cpu_moe._experts import CpuExperts
-from moekit.kernels.cpu_moe._spec import Tiling, packed_nbytes
+from moekit.kernels.cpu_moe._packing import unpack_expert
+from moekit.kernels.cpu_moe._spec import Spec, Tiling, packed_nbytes
 from moekit.kernels.formats.group4 import Group4, Group4K, Group4Offset, Group4Zero
 
 __all__ = [
@@ -14,10 +15,12 @@ __all__ = [
     "Group4Offset",
     "Group4Zero",
     "HostCall",
+    "Spec",
     "Tiling",
     "available_isas",
     "cpu_features",
     "default_pool",
     "isa_report",
     "packed_nbytes",
+    "unpack_expert",
 ]

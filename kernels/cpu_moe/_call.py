@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from moekit.kernels._native import cpu_moe as _native
-from moekit.kernels.base.torch.checks import INTEGERS, address, check_cpu_tensor, check_shape
+from moekit.kernels.base.torch import checks
+from moekit.kernels.base.torch.checks import INTEGERS, address, check_cpu_tensor
 from moekit.kernels.formats import DTYPE_CODES
 
 
@@ -19,13 +20,7 @@ class Call(NamedTuple):
 def check_out(x: torch.Tensor, out: torch.Tensor | None, accumulate: bool) -> None:
     if out is not None:
         check_cpu_tensor("out", out, (x.dtype,))
-        check_shape("out", out, x.shape)
-        if not out.is_contiguous():
-            raise ValueError("out must be contiguous")
-        if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
-            raise ValueError("out must not be a leaf that requires a gradient")
-    elif accumulate:
-        raise ValueError("accumulate needs out")
+    checks.check_out(x, out, accumulate)
 
 
 def bind(
@@ -40,13 +35,7 @@ def bind(
     check_cpu_tensor("x", x)
     check_cpu_tensor("expert_ids", ids, INTEGERS)
     check_cpu_tensor("routing_weights", weights)
-    x_shape, ids_shape = x.shape, ids.shape
-    if not x_shape or x_shape[-1] != hidden_size:
-        raise ValueError(f"x must have shape [..., {hidden_size}], got {list(x_shape)}")
-    if not ids_shape or tuple(ids_shape)[:-1] != tuple(x_shape)[:-1]:
-        expected = ", ".join([*map(str, x_shape[:-1]), "K"])
-        raise ValueError(f"expert_ids must have shape [{expected}], got {list(ids_shape)}")
-    check_shape("routing_weights", weights, ids_shape)
+    checks.check_expert_call(hidden_size, x, ids, weights)
     check_out(x, out, accumulate)
     x, ids, weights = (tensor.resolve_neg().contiguous() for tensor in (x, ids, weights))
     if out is None:
@@ -58,7 +47,7 @@ def bind(
         address("out", out),
         DTYPE_CODES[x.dtype],
         x.numel() // hidden_size,
-        ids_shape[-1],
+        ids.shape[-1],
         address("expert_ids", ids),
         ids.dtype is torch.int64,
         address("routing_weights", weights),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
@@ -12,14 +12,11 @@ import torch
 from moekit.kernels.base.cpu import CpuPool, pool_or_default
 from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.base.torch.checks import (
-    address,
     check_cpu_tensor,
     check_integer,
-    check_shape,
 )
-from moekit.kernels.cpu_moe import _call, _packing, _storage, tuning
-from moekit.kernels.cpu_moe._spec import Tiling
-from moekit.kernels.formats import UNGATED
+from moekit.kernels.cpu_moe import _call, _packing, _storage, sources, tuning
+from moekit.kernels.cpu_moe._spec import Spec, Tiling
 
 DEFAULT_MAX_LEN = 4096
 _NO_GRADIENT = "CpuExperts has no gradient; train with moe_experts"
@@ -67,19 +64,8 @@ class CpuExperts:
 
         `gate` is None for "relu2". The options are those of `from_experts`.
         """
-        ungated = gate is None and options.get("activation") == UNGATED
-        label, first = ("up", up) if ungated else ("gate", gate)
-        for name, weights in {label: first, "up": up, "down": down}.items():
-            check_cpu_tensor(name, weights)
-        assert first is not None
-        if first.dim() != 3 or not first.numel():
-            raise ValueError(f"{label} must have shape [E, I, H], got {list(first.shape)}")
-        experts, intermediate, hidden = first.shape
-        check_shape("up", up, first.shape)
-        check_shape("down", down, (experts, hidden, intermediate))
-        gates = [None] * experts if gate is None else gate.detach()
-        triples = zip(gates, up.detach(), down.detach(), strict=True)
-        return cls.from_experts(triples, experts, format, **options)
+        triples = sources.unstack(gate, up, down, options.get("activation"), check_cpu_tensor)
+        return cls.from_experts(triples, len(up), format, **options)
 
     @classmethod
     def from_experts(
@@ -240,13 +226,25 @@ class CpuExperts:
     def dequantize(self, expert: int) -> tuple[Any, torch.Tensor, torch.Tensor]:
         """The gate (or None), up and down that a slot really computes with, in float32."""
         expert = check_integer("expert", expert, 0, self.num_experts - 1)
-        *inward, down = (
-            torch.empty(shape, dtype=torch.float32, device="cpu")
-            for shape in self._packed.spec.matrix_shapes.values()
-        )
-        self._packed.native.gate_up.unpack(expert, [address("up", part) for part in inward])
-        self._packed.native.down.unpack(expert, [address("down", down)])
+        *inward, down = _packing.unpack(self.spec, self.native, expert)
         return inward[0] if len(inward) == 2 else None, inward[-1], down
+
+    def memory(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Views of the packed gate and up, and of the packed down, which must not be written to.
+
+        Each list has a uint8 [E, bytes] for each NUMA node. Side by side, they are the rows that
+        files and `GpuExperts` hold. A view keeps the layer's memory alive.
+        """
+        return self._packed.views("gate_up"), self._packed.views("down")
+
+    @property
+    def spec(self) -> Spec:
+        return self._packed.spec
+
+    @property
+    def biases(self) -> Mapping[str, torch.Tensor]:
+        """Those that the layer has, under the names of `from_experts`: float32, by slot."""
+        return self._packed.biases
 
     @property
     def native(self) -> Any:

@@ -1,5 +1,6 @@
 """Checks source weights and packs them, one expert at a time."""
 
+import ctypes
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,16 +8,15 @@ from typing import Any, NoReturn
 
 import torch
 
-from moekit.kernels.base.cpu import CpuPool
+from moekit.kernels.base.cpu import CpuPool, default_pool
 from moekit.kernels.base.torch.checks import (
     address,
     check_cpu_tensor,
-    check_integer,
     check_shape,
 )
-from moekit.kernels.cpu_moe import _spec
+from moekit.kernels.cpu_moe import _spec, sources
 from moekit.kernels.cpu_moe._spec import Encoding, Spec
-from moekit.kernels.formats import DTYPE_CODES, UNGATED, WEIGHT_FORMATS, layer_formats
+from moekit.kernels.formats import DTYPE_CODES, WEIGHT_FORMATS, layer_formats
 from moekit.kernels.formats.group4 import GROUP_SIZE, MATRIX_TYPES, SCALE_BLOCK, Group4K
 
 
@@ -36,22 +36,24 @@ class Packed:
         self.native.gate_up.set_bias(inward)
         self.native.down.set_bias([down])
 
+    def views(self, name: str) -> list[torch.Tensor]:
+        """Each NUMA node's share of "gate_up" or "down", as uint8 [E, bytes]."""
+        slices, (size,) = getattr(self.native, name).placement(), self.spec.tensors[name][1]
+        strip_bytes, experts, views = size // slices[-1][1], self.spec.num_experts, []
+        for begin, end, start in slices:
+            if end > begin:
+                array = (ctypes.c_uint8 * (experts * (end - begin) * strip_bytes)).from_address(
+                    start
+                )
+                array.owner = self  # type: ignore[attr-defined]
+                views.append(torch.frombuffer(array, dtype=torch.uint8).view(experts, -1))
+        return views
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "packed experts cannot be pickled or deep-copied; use CpuExperts.save and"
             " CpuExperts.load, or `moekit pack` for a model"
         )
-
-
-def _sources_by_slot(expert_map: Any, num_experts: int) -> list[int]:
-    if expert_map is None:
-        return list(range(num_experts))
-    if not isinstance(expert_map, Iterable):
-        raise TypeError(f"expert_map must be a list of experts, got {expert_map!r}")
-    sources = [check_integer("each entry of expert_map", e, 0, num_experts - 1) for e in expert_map]
-    if not sources:
-        raise ValueError("expert_map is empty")
-    return sources
 
 
 def _group_parts(
@@ -89,10 +91,7 @@ def _first_spec(gate: Any, down: Any, format: str, slots: int, activation: str) 
     first, second = layer_formats(format)
     details = _encoding_of("gate", gate, first)[1:]
     is_float = WEIGHT_FORMATS[first].packs_floats
-    shape = (gate if is_float else gate.codes).shape
-    if len(shape) != 2:
-        raise ValueError(f"each expert's gate must be a matrix, got shape {list(shape)}")
-    rows, columns = shape
+    rows, columns = sources.first_shape(gate if is_float else gate.codes)
     spec = Spec(format, slots, columns if is_float else 2 * columns, rows, activation, *details)
     if first == format:
         return spec
@@ -127,35 +126,17 @@ def _source(
 
 def _pack_expert(packed: Packed, expert: int, slots: list[int], triple: Sequence[Any]) -> None:
     gate_up, down = packed.spec.encodings
-    sources = [
+    arguments = [
         _source(name, matrix, down if name == "down" else gate_up, shape)
         for (name, shape), matrix in zip(packed.spec.matrix_shapes.items(), triple, strict=True)
     ]
     for slot in slots:
         try:
             # Without a gate, the first is ignored.
-            packed.native.pack(slot, [sources[at][0] for at in (0, -2, -1)])
+            packed.native.pack(slot, [arguments[at][0] for at in (0, -2, -1)])
         except ValueError as error:
             # The native layer knows an expert only by its slot.
             raise ValueError(str(error).replace(f"expert {slot} ", f"expert {expert} ")) from None
-
-
-def _biases_by_slot(
-    spec: Spec, biases: Mapping[str, Any], num_experts: int, sources: list[int]
-) -> dict[str, torch.Tensor]:
-    by_slot = {}
-    for name, bias in biases.items():
-        if bias is not None:
-            if name not in spec.bias_sizes:
-                raise ValueError(f"{name} must be None, because {spec.activation} has no gate")
-            check_cpu_tensor(name, bias)
-            check_shape(name, bias, (num_experts, spec.bias_sizes[name]))
-            by_slot[name] = bias.detach()[sources].float().contiguous()
-            if bad := by_slot[name].isfinite().all(1).logical_not().nonzero().tolist():
-                raise ValueError(
-                    f"{name} of expert {sources[bad[0][0]]} has a value that is not finite"
-                )
-    return by_slot
 
 
 def pack(
@@ -169,27 +150,29 @@ def pack(
     isa: str | None,
 ) -> Packed:
     _spec.checked_formats(format)
-    num_experts = check_integer("num_experts", num_experts, 1)
-    sources = _sources_by_slot(expert_map, num_experts)
-    packed, expert = None, 0
-    # Not enumerate(), which would hold each expert until the next had been made.
-    for triple in triples:
-        if expert == num_experts:
-            raise ValueError(f"triples has more than num_experts = {num_experts} items")
-        if not isinstance(triple, tuple | list) or len(triple) != 3:
-            raise TypeError("each item of triples must be (gate, up, down)")
-        if activation == UNGATED:
-            if triple[0] is not None:
-                raise ValueError(f"gate must be None, because {activation} has no gate")
-            triple = triple[1:]
-        if packed is None:
-            spec = _first_spec(triple[0], triple[-1], format, len(sources), activation)
-            by_slot = _biases_by_slot(spec, biases, num_experts, sources)
-            packed = Packed(spec, spec.allocate(pool, isa), pool, by_slot)
-        slots = [slot for slot, source in enumerate(sources) if source == expert]
-        _pack_expert(packed, expert, slots, triple)
-        del triple
-        expert += 1
-    if packed is None or expert < num_experts:
-        raise ValueError(f"triples has {expert} items, but num_experts is {num_experts}")
-    return packed
+    by_slot = sources.by_slot(expert_map, num_experts)
+
+    def start(matrices: Sequence[Any]) -> Packed:
+        spec = _first_spec(matrices[0], matrices[-1], format, len(by_slot), activation)
+        chosen = sources.biases_by_slot(spec, biases, num_experts, by_slot)
+        return Packed(spec, spec.allocate(pool, isa), pool, chosen)
+
+    return sources.consume(triples, num_experts, activation, by_slot, start, _pack_expert)
+
+
+def unpack(spec: Spec, native: Any, expert: int) -> list[torch.Tensor]:
+    """The gate if there is one, up and down, in float32."""
+    *inward, down = (
+        torch.empty(shape, dtype=torch.float32, device="cpu")
+        for shape in spec.matrix_shapes.values()
+    )
+    native.gate_up.unpack(expert, [address("up", part) for part in inward])
+    native.down.unpack(expert, [address("down", down)])
+    return [*inward, down]
+
+
+def unpack_expert(spec: Spec, gate_up: torch.Tensor, down: torch.Tensor) -> list[torch.Tensor]:
+    """`unpack` for the contiguous bytes of one expert."""
+    spec = dataclasses.replace(spec, num_experts=1)
+    borrowed = address("gate_up", gate_up), address("down", down)
+    return unpack(spec, spec.allocate(default_pool(), None, borrowed), 0)

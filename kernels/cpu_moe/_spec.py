@@ -12,6 +12,7 @@ from moekit.kernels.base.torch.checks import check_choice, check_integer
 from moekit.kernels.cpu_matmul import MAX_SIDE, packed_bytes
 from moekit.kernels.formats import (
     DTYPE_CODES,
+    FP8,
     UNGATED,
     WEIGHT_FORMATS,
     find_activation,
@@ -25,6 +26,8 @@ NO_TABLE = (0,) * 16
 def checked_formats(format: Any) -> tuple[str, str]:
     formats = layer_formats(format) if isinstance(format, str) else (format, format)
     for each in formats:
+        if each == FP8:
+            raise ValueError("format fp8 runs only on a GPU; use GpuExperts, or int8 on the CPU")
         check_choice("format", each, WEIGHT_FORMATS)
     return formats
 
@@ -59,7 +62,7 @@ class Spec:
     down_scale_type: str = "float16"
 
     def __post_init__(self) -> None:
-        formats = checked_formats(self.format)
+        formats = self._formats()
         find_activation(self.activation)
         check_choice("scale_type", self.scale_type, SCALE_TYPES)
         check_choice("down_scale_type", self.down_scale_type, SCALE_TYPES)
@@ -68,6 +71,9 @@ class Spec:
         check_integer("intermediate_size", self.intermediate_size, 1, MAX_SIDE)
         for name, format in zip(("table", "down_table"), formats, strict=True):
             object.__setattr__(self, name, checked_table(getattr(self, name), format))
+
+    def _formats(self) -> tuple[str, str]:
+        return checked_formats(self.format)
 
     @property
     def encodings(self) -> tuple[Encoding, Encoding]:
@@ -88,6 +94,12 @@ class Spec:
         shapes, (gate_up, down) = self.matrix_shapes, layer_formats(self.format)
         inward = packed_bytes(gate_up, *shapes["up"], len(shapes) - 1)
         return inward, packed_bytes(down, *shapes["down"])
+
+    @property
+    def tensors(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """The type of each tensor of weights in a file, and the shape of one expert's share."""
+        gate_up, down = self.expert_bytes
+        return {"gate_up": (torch.uint8, (gate_up,)), "down": (torch.uint8, (down,))}
 
     @property
     def matrix_shapes(self) -> dict[str, tuple[int, int]]:

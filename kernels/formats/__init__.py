@@ -55,6 +55,8 @@ WEIGHT_FORMATS = {
 }
 # The formats that a user can ask for, since any float weights can be rounded to them.
 FLOAT_PACKED_FORMATS = tuple(name for name, row in WEIGHT_FORMATS.items() if row.packs_floats)
+# It has no row, since the CPU has no kernel for it: see fp8.py.
+FP8 = "fp8"
 DENSE_FORMATS = ("int8", "int4")
 ACTIVATIONS = {
     name: Activation(code, curve, *map(float, (scale, cubic, limit, up_offset, limit)))

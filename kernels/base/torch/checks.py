@@ -54,6 +54,30 @@ def check_cpu_tensor(name: str, value: Any, dtypes: Collection[torch.dtype] = FL
         raise TypeError(f"{name} must be a dense tensor")
 
 
+def check_expert_call(hidden_size: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+    """The shapes of a packed expert layer's inputs."""
+    x_shape, ids_shape = tuple(x.shape), tuple(ids.shape)
+    if not x_shape or x_shape[-1] != hidden_size:
+        raise ValueError(f"x must have shape [..., {hidden_size}], got {list(x_shape)}")
+    if not ids_shape or ids_shape[:-1] != x_shape[:-1]:
+        expected = ", ".join([*map(str, x_shape[:-1]), "K"])
+        raise ValueError(f"expert_ids must have shape [{expected}], got {list(ids_shape)}")
+    check_shape("routing_weights", weights, ids_shape)
+
+
+def check_out(x: Tensor, out: Tensor | None, accumulate: bool) -> None:
+    if out is not None:
+        check_tensor("out", out, (x.dtype,))
+        check_device("out", out, x.device)
+        check_shape("out", out, x.shape)
+        if not out.is_contiguous():
+            raise ValueError("out must be contiguous")
+        if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
+            raise ValueError("out must not be a leaf that requires a gradient")
+    elif accumulate:
+        raise ValueError("accumulate needs out")
+
+
 def address(name: str, value: Tensor) -> int:
     """A DTensor or an offloaded parameter has no memory, and a negative view's lacks the sign."""
     if modes.is_intercepted():
