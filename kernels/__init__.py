@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         quant_all_reduce,
     )
     from moekit.kernels.cpu_moe import CpuExperts
+    from moekit.kernels.gpu_experts import GpuExperts
     from moekit.kernels.gpu_moe import MoE, Router, dispatch, moe_experts
     from moekit.kernels.models import load_model
     from moekit.kernels.sparse_kv import choose_blocks, select_kv, selected_attention
@@ -29,6 +30,7 @@ _PACKAGES = {
     ),
     "base.cpu": ("CpuPool",),
     "cpu_moe": ("CpuExperts",),
+    "gpu_experts": ("GpuExperts",),
     "gpu_moe": ("MoE", "Router", "dispatch", "moe_experts"),
     "models": ("load_model",),
     "sparse_kv": ("choose_blocks", "select_kv", "selected_attention"),

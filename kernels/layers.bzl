@@ -10,11 +10,12 @@ LAYERS = {
     "cpu_attention": ["base", "formats"],
     "cpu_moe": ["cpu_matmul"],
     "gpu_moe": ["base", "formats"],
+    "gpu_experts": ["cpu_moe", "gpu_moe"],
     "sparse_kv": ["base", "formats"],
     "collectives": ["cpu_moe", "gpu_moe"],
     "checkpoints": ["cpu_moe"],
     "decoder": ["cpu_attention", "cpu_moe"],
-    "models": ["checkpoints", "decoder", "formats", "gpu_moe"],
+    "models": ["checkpoints", "decoder", "formats", "gpu_experts", "gpu_moe"],
 }
 
 # buildifier: disable=unnamed-macro

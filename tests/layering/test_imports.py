@@ -14,6 +14,7 @@ LAYERS = [
     ["cpu_matmul"],
     ["cpu_attention"],
     ["cpu_moe", "gpu_moe", "sparse_kv"],
+    ["gpu_experts"],
     ["collectives"],  # Expert parallelism runs the expert layers.
     ["checkpoints"],
     ["decoder"],
