@@ -2,32 +2,13 @@
 
 #include <algorithm>
 
+#include "kernels/formats/codebook_values.h"
 #include "kernels/formats/layout.h"
 
 namespace moekit {
 namespace {
 
-// From tools/train_int4_tables.py.
-constexpr uint8_t kTables[16][16] = {
-    {12, 16, 19, 22, 24, 27, 29, 31, 33, 36, 38, 41, 44, 47, 50, 54},
-    {5, 12, 16, 19, 23, 26, 28, 31, 34, 36, 39, 42, 45, 49, 53, 63},
-    {0, 7, 12, 16, 20, 23, 26, 28, 31, 33, 36, 39, 43, 46, 50, 57},
-    {8, 14, 18, 21, 24, 26, 29, 31, 34, 36, 38, 41, 44, 47, 51, 55},
-    {11, 15, 18, 21, 24, 27, 29, 32, 34, 36, 39, 42, 45, 48, 52, 57},
-    {10, 14, 17, 20, 23, 26, 28, 30, 32, 35, 37, 40, 43, 46, 49, 54},
-    {7, 14, 18, 21, 24, 27, 29, 32, 34, 37, 39, 42, 45, 49, 54, 60},
-    {13, 17, 20, 23, 25, 28, 30, 32, 34, 36, 39, 41, 44, 47, 50, 55},
-    {0, 10, 14, 18, 21, 24, 27, 30, 32, 35, 38, 41, 45, 49, 54, 63},
-    {8, 13, 17, 21, 24, 27, 30, 33, 35, 37, 40, 43, 46, 50, 57, 63},
-    {2, 9, 15, 19, 22, 25, 28, 30, 33, 35, 38, 41, 44, 48, 52, 60},
-    {5, 13, 17, 20, 23, 26, 28, 31, 33, 36, 38, 41, 44, 47, 52, 57},
-    {4, 10, 15, 19, 22, 25, 27, 30, 32, 34, 37, 40, 43, 46, 50, 55},
-    {7, 12, 16, 19, 22, 25, 27, 30, 32, 34, 36, 39, 42, 45, 48, 52},
-    {11, 16, 19, 22, 25, 28, 30, 33, 35, 37, 39, 41, 44, 47, 51, 59},
-    {11, 15, 18, 21, 24, 26, 29, 31, 33, 35, 38, 40, 43, 46, 49, 52},
-};
-
-constexpr int level(int table, int code) { return kTables[table][code]; }
+constexpr int level(int table, int code) { return kInt4Tables[table][code]; }
 
 constexpr int fine_value(int table, int code) {
   return (level(table, code) - kInt4Zero) * kFineStepsPerLevel + kInt8Zero;
@@ -61,17 +42,6 @@ constexpr TableErrors make_errors() {
     }
   }
   return errors;
-}
-
-// Without the signs, a constant row would become a single spike.
-constexpr RotationSigns make_signs() {
-  RotationSigns signs{};
-  uint64_t state = 1;
-  for (float& sign : signs.sign) {
-    state = state * 6364136223846793005u + 1442695040888963407u;
-    sign = state >> 63 ? -1.0f : 1.0f;
-  }
-  return signs;
 }
 
 }  // namespace

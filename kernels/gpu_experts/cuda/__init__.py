@@ -1,0 +1,1 @@
+"""The CUDA back ends. Importing them needs no nvcc."""

@@ -1,0 +1,66 @@
+"""The functions of the CUDA library that need nothing of Hopper."""
+
+import ctypes
+import functools
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from moekit.kernels.base.cuda.library import Library, address, fields
+from moekit.kernels.formats import CUSTOM_FIELDS, DTYPE_CODES, FP8, WEIGHT_FORMATS
+from moekit.kernels.gpu_experts._weights import Matrix
+
+PATH = Path(__file__).parents[1] / "libgpu_experts.so"
+# As in matrix.cuh.
+FORMAT_CODES = {FP8: -1} | {name: row.code for name, row in WEIGHT_FORMATS.items()}
+_CUSTOM = " ".join(CUSTOM_FIELDS)
+
+
+# fmt: off
+class _Matrix(ctypes.Structure):
+    _fields_ = fields("data scales bias",
+        ints="format rows columns parts scale_type table0 table1 table2 table3")
+
+
+LIBRARY = Library(
+    PATH,
+    sizes=fields(ints="format columns record work"),
+    prepare=fields("input expert_ids records",
+        ints="dtype format rows columns stride id_bytes experts threads"),
+    combine=fields("rows expert_ids weights out",
+        ints="dtype weights_dtype id_bytes tokens top_k experts columns stride"),
+    decode=[("matrix", _Matrix), *fields("input expert_ids weights output next", "next_bytes",
+        "input_dtype weights_dtype output_dtype activation id_bytes tokens top_k experts stride "
+        "team_warps splits knobs", _CUSTOM)],
+    tiled=[("matrix", _Matrix), *fields("records expert_ids table output",
+        ints="activation is_activated id_bytes slots slots_per_record experts tile_tokens stages knobs",
+        floats=_CUSTOM)],
+)
+# fmt: on
+
+_pack = struct.Struct("3P5i16b").pack
+
+
+def matrix_bytes(m: Matrix) -> bytes:
+    return _pack(
+        m.data.data_ptr(), address(m.scales), address(m.bias), FORMAT_CODES[m.format], m.rows,
+        m.columns, m.parts, DTYPE_CODES[m.scale_type], *(m.table or bytes(16)),
+    )  # fmt: skip
+
+
+class RowSizes(NamedTuple):
+    """The bytes of a row that has been rounded for a format, and the shared memory to do that."""
+
+    record: int
+    work: int
+
+
+@functools.cache
+def row_sizes(format: str, columns: int, device: int) -> RowSizes:
+    sizes = LIBRARY.query("sizes", device, format=FORMAT_CODES[format], columns=columns)
+    return RowSizes(sizes.record, sizes.work)
+
+
+@functools.cache
+def declines(device: int) -> str | None:
+    return LIBRARY.declines(lambda: row_sizes(FP8, 1, device))

@@ -1,0 +1,138 @@
+// Rounds a row to the record that a format's products read.
+//
+// A record is the row's values and then its scales: one float, padded to 16 bytes, or a
+// `TokenStep::groups` for each step. A step's values are one or two runs of 64 bytes, with 16 for
+// each of the four lanes that share a token.
+#pragma once
+
+#include "kernels/gpu_experts/cuda/formats.cuh"
+#include "kernels/gpu_experts/cuda/rotate.cuh"
+
+namespace moekit::gpu_experts {
+
+constexpr int kRunBytes = 64;
+
+template <typename F>
+__host__ __device__ constexpr int record_bytes(int depth) {
+  return depth * F::kValueBytes + 16 * (F::kRounding == Rounding::kGroups ? depth / kDepthStep : 1);
+}
+
+// The shared memory that `prepare` needs for a row.
+template <typename F>
+__host__ __device__ constexpr int work_bytes(int depth) {
+  return (kWarp + (F::kRounding == Rounding::kRotated ? depth : 0)) * sizeof(float);
+}
+
+// Magnitudes are compared as integers, among which a NaN is the largest.
+__device__ __forceinline__ uint32_t largest_bits(const Chunk& values, uint32_t bits = 0) {
+#pragma unroll
+  for (const float value : values) bits = max(bits, __float_as_uint(value) & 0x7fffffff);
+  return bits;
+}
+
+__device__ __forceinline__ uint32_t team_max(uint32_t bits, Team team, uint32_t* by_warp) {
+  const int lane = team.thread % kWarp;
+  bits = __reduce_max_sync(kAllLanes, bits);
+  if (lane == 0) by_warp[team.thread / kWarp] = bits;
+  __syncthreads();
+  return __reduce_max_sync(kAllLanes, lane < team.threads / kWarp ? by_warp[lane] : 0);
+}
+
+// Maps a magnitude to `limit`. If it is not finite, the scale is NaN, which marks the results.
+struct Scale {
+  float scale, inverse;
+
+  __device__ __forceinline__ Scale(uint32_t range_bits, float limit) {
+    const float range = __uint_as_float(range_bits);
+    // Without its last two bits, the scale's product with kRounder is exact.
+    scale = __uint_as_float(__float_as_uint(range * (1 / limit)) & ~3u);
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
+    // Below this the reciprocal could overflow, so the values count as zero.
+    if (range < 1e-33f) scale = inverse = 0;
+    if (range_bits >= 0x7f800000) scale = __uint_as_float(0x7fc00000);
+  }
+};
+
+// Writes a chunk as int8, and returns the bytes.
+template <Order kOrder>
+__device__ __forceinline__ uint2 write_bytes(const Chunk& values, float inverse, int chunk,
+                                             bool is_real, uint8_t* record) {
+  uint32_t q[kChunk];
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    const int column = kOrder == Order::kInterleaved ? i / 2 + i % 2 * 4 : i;
+    q[i] = __float_as_uint(fmaf(values[column], inverse, kRounder));
+  }
+  const auto four = [](const uint32_t* q) {
+    return permute(permute(q[0], q[1], 0x40), permute(q[2], q[3], 0x40), 0x5410);
+  };
+  const uint2 bytes{four(q), four(q + 4)};
+  const unsigned place = chunk % unsigned{kStepChunks};
+  uint8_t* run = record + (chunk - place) * kChunk;
+  if (!is_real) return bytes;
+  if constexpr (kOrder == Order::kLines) {
+    uint32_t* words = reinterpret_cast<uint32_t*>(run) + place % 2 * 8 + place / 2;
+    words[0] = bytes.x, words[4] = bytes.y;
+  } else {
+    reinterpret_cast<uint2*>(run)[place % 4 * 2 + place / 4] = bytes;
+  }
+  return bytes;
+}
+
+// `book` and `work` are in shared memory. No barrier follows the writes to `record`.
+template <typename F>
+__device__ __forceinline__ void prepare(InputRow row, int depth, const Codebook& book, Team team,
+                                        uint8_t* work, uint8_t* record) {
+  const int chunks = depth / kChunk;
+  uint32_t* by_warp = reinterpret_cast<uint32_t*>(work);
+  float* scales = reinterpret_cast<float*>(record + depth * F::kValueBytes);
+  uint32_t bits = 0;
+  if constexpr (F::kRounding == Rounding::kGroups) {
+    row.for_each(team, chunks, [&](int chunk, Chunk& values) {
+      bits = largest_bits(values);
+      bits = max(bits, __shfl_xor_sync(kAllLanes, bits, 1));
+      const Scale group(max(bits, __shfl_xor_sync(kAllLanes, bits, 2)), 127);
+      const uint2 q = write_bytes<F::kOrder>(values, group.inverse, chunk, chunk < chunks, record);
+      int total = 0;
+      if constexpr (F::kHasExtras) {
+        total = __dp4a(int(q.x), 0x01010101, __dp4a(int(q.y), 0x01010101, 0));
+        total += __shfl_xor_sync(kAllLanes, total, 1);
+        total += __shfl_xor_sync(kAllLanes, total, 2);
+      }
+      if (chunk >= chunks || chunk % 4) return;
+      reinterpret_cast<float2*>(scales)[chunk / 4] = {group.scale,
+                                                      F::token_term(group.scale, total)};
+    });
+  } else if constexpr (F::kRounding == Rounding::kRotated) {
+    const SharedRow rotated{reinterpret_cast<float*>(by_warp + kWarp)};
+    rotate(row, depth, book, team, rotated);
+    Chunk values;
+#pragma unroll 1
+    for (int chunk = team.thread; chunk < chunks; chunk += team.threads) {
+      rotated.read(chunk, values);
+      bits = largest_bits(values, bits);
+    }
+    const Scale whole(team_max(bits, team, by_warp), 127);
+#pragma unroll 1
+    for (int chunk = team.thread; chunk < chunks; chunk += team.threads) {
+      rotated.read(chunk, values);
+      write_bytes<F::kOrder>(values, whole.inverse, chunk, true, record);
+    }
+    if (team.thread == 0) *scales = whole.scale;
+  } else {
+    row.for_each(team, chunks, [&](int, Chunk& values) { bits = largest_bits(values, bits); });
+    // A power of two scales the values exactly. They end below 2^15.
+    bits = team_max(bits, team, by_warp);
+    const Scale whole(bits & 0x7f800000, 16384);
+    row.for_each(team, chunks, [&](int chunk, Chunk& v) {
+      const auto two = [&](int i) {
+        return pack<half>(v[i] * whole.inverse, v[i + 1] * whole.inverse);
+      };
+      const int place = chunk % kStepChunks, at = chunk - place + place % 2 * 4 + place / 2;
+      if (chunk < chunks) reinterpret_cast<uint4*>(record)[at] = {two(0), two(2), two(4), two(6)};
+    });
+    if (team.thread == 0) *scales = whole.scale;
+  }
+}
+
+}  // namespace moekit::gpu_experts

@@ -1,0 +1,19 @@
+"""The CUDA library's sources, for Bazel and for pip."""
+
+CUDA = {
+    "library": "libgpu_experts",
+    "srcs": [
+        "cuda/decode.cu",
+        "cuda/tiled.cu",
+        "cuda/tokens.cu",
+    ],
+    "deps": [
+        "//kernels/base:cuda_headers",
+        "//kernels/formats:headers",
+        "//kernels/gpu_moe:cuda_headers",
+    ],
+    # sm_86 runs sm_80's machine code, and every sm_90 GPU runs sm_90a's.
+    "archs": ["sm_80", "sm_89", "sm_90a", "compute_90"],
+    # Each pass sees some constants of the others as unused.
+    "copts": ["-diag-suppress=177"],
+}
