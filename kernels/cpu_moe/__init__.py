@@ -4,6 +4,7 @@ from moekit.kernels.base.cpu import CpuPool, available_isas, cpu_features, defau
 from moekit.kernels.cpu_moe._call import HostCall
 from moekit.kernels.cpu_moe._experts import CpuExperts
 from moekit.kernels.cpu_moe._packing import unpack_expert
+from moekit.kernels.cpu_moe._server import Mailbox, Server
 from moekit.kernels.cpu_moe._spec import Spec, Tiling, packed_nbytes
 from moekit.kernels.formats.group4 import Group4, Group4K, Group4Offset, Group4Zero
 
@@ -15,6 +16,8 @@ __all__ = [
     "Group4Offset",
     "Group4Zero",
     "HostCall",
+    "Mailbox",
+    "Server",
     "Spec",
     "Tiling",
     "available_isas",

@@ -238,6 +238,11 @@ class CpuExperts:
         return self._packed.views("gate_up"), self._packed.views("down")
 
     @property
+    def is_mapped(self) -> bool:
+        """Whether the weights are used in place in their file."""
+        return bool(self._packed.borrowed)
+
+    @property
     def spec(self) -> Spec:
         return self._packed.spec
 

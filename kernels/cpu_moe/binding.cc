@@ -5,6 +5,7 @@
 
 #include "kernels/base/torch/dlpack.h"
 #include "kernels/cpu_moe/chunk.h"
+#include "kernels/cpu_moe/server.h"
 
 namespace moekit::cpu_moe {
 namespace {
@@ -142,9 +143,29 @@ void pack(Layer& layer, int expert, const py::sequence& sources) {
   });
 }
 
+void bind_server(py::module_& m) {
+  py::class_<ServedLayer>(m, "ServedLayer").def(py::init<std::shared_ptr<Layer>, int, Tiling>());
+  py::class_<Mailbox>(m, "Mailbox")
+      .def(py::init([](uintptr_t header, uintptr_t x, uintptr_t out, int64_t token_bytes,
+                       uintptr_t ids, uintptr_t weights, int64_t choices) {
+        return Mailbox{at<Mailbox::Header>(header), at(x),  at(out), token_bytes, at<int32_t>(ids),
+                       at<float>(weights),          choices};
+      }));
+  py::class_<Server>(m, "Server")
+      // The last argument owns the memory, and outlives the thread.
+      .def(py::init([](std::vector<ServedLayer> layers, std::vector<Mailbox> boxes, py::object) {
+             return std::make_unique<Server>(layers, boxes);
+           }),
+           py::keep_alive<1, 4>())
+      .def("wake", &Server::wake)
+      .def("check", &Server::check)
+      .def("busy_seconds", &Server::busy_seconds);
+}
+
 }  // namespace
 
 void bind(py::module_ m) {
+  bind_server(m);
   m.def("make_layer", &make_layer, WithoutGil());
 
   py::class_<Tiling>(m, "Tiling")

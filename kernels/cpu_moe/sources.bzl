@@ -2,6 +2,6 @@
 
 NATIVE = {
     "binding": ["binding.cc"],
-    "srcs": ["chunk.cc", "forward.cc", "plan.cc"],
+    "srcs": ["chunk.cc", "forward.cc", "plan.cc", "server.cc"],
     "deps": ["//kernels/cpu_matmul:core"],
 }
