@@ -1,0 +1,89 @@
+"""The GPU's side of a mailbox, which it reads and writes in place in the host's memory."""
+
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+
+from moekit.kernels.cpu_moe import Mailbox
+
+BLOCK = 2048
+# Why the GPU gave up on a request.
+TIMED_OUT, COLLIDED = 1, 2
+
+_BLOCK, _TIMED_OUT, _COLLIDED = map(tl.constexpr, (BLOCK, TIMED_OUT, COLLIDED))
+_CHOICES = tl.constexpr(256)
+_ASKED, _LAYER, _TOKENS = map(tl.constexpr, (Mailbox.ASKED, Mailbox.LAYER, Mailbox.TOKENS))
+_TOP_K, _DTYPE = map(tl.constexpr, (Mailbox.TOP_K, Mailbox.DTYPE))
+_ANSWERED, _FAULT = map(tl.constexpr, (Mailbox.ANSWERED, Mailbox.FAULT))
+
+
+@triton.jit
+def _release(pointer, value):
+    code: tl.constexpr = "st.release.sys.global.b64 [$1], $2; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l,l", [pointer, value], tl.int32, False, 1)
+
+
+@triton.jit
+def _acquire(pointer):
+    code: tl.constexpr = "ld.acquire.sys.global.b64 $0, [$1];"
+    return tl.inline_asm_elementwise(code, "=l,l", [pointer], tl.int64, False, 1)
+
+
+@triton.jit
+def _nanoseconds():
+    return tl.extra.cuda.globaltimer()
+
+
+@triton.jit(
+    do_not_specialize=["choices", "experts", "first_slot", "layer", "tokens", "top_k", "dtype"]
+)
+def send(
+    x, ids, weights, slots, box_x, box_ids, box_weights, header, issued, ticket,
+    values, choices, experts, first_slot, layer, tokens, top_k, dtype,
+):  # fmt: skip
+    """Copies the inputs, with ids as slots. A launch of one program then makes the request."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    for start in range(program * _BLOCK, values, programs * _BLOCK):
+        at = start + tl.arange(0, _BLOCK)
+        tl.store(box_x + at, tl.load(x + at, at < values), at < values)
+    for start in range(program * _CHOICES, choices, programs * _CHOICES):
+        index = start + tl.arange(0, _CHOICES)
+        expert = tl.load(ids + index, index < choices, -1)
+        slot = tl.load(slots + expert, (expert >= 0) & (expert < experts), -1)
+        slot = tl.where(slot < first_slot, -1, slot)
+        # The CPU reports an id that is out of range.
+        stray = tl.minimum(tl.maximum(expert, -(2**30)), 2**30).to(tl.int32)
+        slot = tl.where((expert < -1) | (expert > experts), stray, slot)
+        tl.store(box_ids + index, slot, index < choices)
+        weight = tl.load(weights + index, index < choices).to(tl.float32)
+        tl.store(box_weights + index, weight, index < choices)
+    if programs == 1:
+        tl.store(header + _LAYER, layer)
+        tl.store(header + _TOKENS, tokens)
+        tl.store(header + _TOP_K, top_k)
+        tl.store(header + _DTYPE, dtype)
+        number = tl.atomic_add(issued, 1, sem="relaxed") + 1
+        tl.store(ticket, number)
+        tl.debug_barrier()
+        _release(header + _ASKED, number)
+
+
+@triton.jit(do_not_specialize=["adds", "seconds"])
+def receive(out, addend, box_out, header, issued, ticket, values, adds, seconds):
+    """Waits for the answer, and adds `addend` to it if `adds`. Without an answer, gives NaN."""
+    number = tl.load(ticket)
+    deadline = _nanoseconds() + seconds.to(tl.int64) * 1_000_000_000
+    answered = _acquire(header + _ANSWERED)
+    while (answered < number) & (_nanoseconds() < deadline):
+        answered = _acquire(header + _ANSWERED)
+    for start in range(tl.program_id(0) * _BLOCK, values, tl.num_programs(0) * _BLOCK):
+        at = start + tl.arange(0, _BLOCK)
+        total = tl.load(box_out + at, at < values, volatile=True).to(tl.float32)
+        total += tl.load(addend + at, (at < values) & (adds != 0), 0).to(tl.float32)
+        tl.store(out + at, tl.where(answered == number, total, float("nan")), at < values)
+    if answered < number:
+        # Each warp has waited by itself, so each must be able to say this.
+        tl.store(header + _FAULT + tl.zeros((_BLOCK,), tl.int32), _TIMED_OUT)
+    elif tl.load(issued, volatile=True) != number:
+        tl.store(header + _FAULT, _COLLIDED)

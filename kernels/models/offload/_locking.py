@@ -1,0 +1,65 @@
+"""Page-locks packed experts where they lie, so that a GPU can copy them by itself."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+
+import torch
+
+from moekit._machine import available_memory, size
+from moekit.kernels.cpu_moe import CpuExperts
+
+_PORTABLE, _READ_ONLY = 1, 8
+
+
+class LockingError(RuntimeError):
+    """The memory stays as it was."""
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    # After a refusal, CUDA's runtime would leave an error behind for torch's next call to find.
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuMemHostRegister_v2.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
+    driver.cuMemHostUnregister.argtypes = (ctypes.c_void_p,)
+    return driver
+
+
+class LockedMemory:
+    """Keeps all of `layers` locked while it lives, or raises LockingError and locks none."""
+
+    def __init__(self, layers: Sequence[CpuExperts], device: torch.device) -> None:
+        self._views: list[torch.Tensor] = []
+        self._process = os.getpid()
+        mapped = sum(layer.nbytes for layer in layers if layer.is_mapped)
+        # Locking reads a mapped file in, after which the kernel cannot drop it to make room.
+        if mapped > 0.8 * available_memory():
+            raise LockingError(
+                f"the {size(mapped)} that are mapped from files do not fit in memory"
+            )
+        if device.type != "cuda":
+            return
+        self._driver = _driver()
+        with torch.cuda.device(device):
+            torch.cuda.current_stream().query()  # This gives the thread the device's context.
+            for layer in layers:
+                gate_up, down = layer.memory()
+                for view in gate_up + down:
+                    # Locking a mapped page for writing would copy it.
+                    self._lock(view, _PORTABLE | (_READ_ONLY if layer.is_mapped else 0))
+
+    def _lock(self, view: torch.Tensor, flags: int) -> None:
+        if status := self._driver.cuMemHostRegister_v2(view.data_ptr(), view.nbytes, flags):
+            self._unlock()
+            reason = ctypes.c_char_p()
+            self._driver.cuGetErrorString(status, ctypes.byref(reason))
+            raise LockingError(f"CUDA cannot page-lock them ({(reason.value or b'').decode()})")
+        self._views.append(view)
+
+    def _unlock(self) -> None:
+        while self._views and self._process == os.getpid():
+            view = self._views.pop()
+            self._driver.cuMemHostUnregister(view.data_ptr())
+
+    __del__ = _unlock
