@@ -11,7 +11,7 @@ from moekit.golden.case import Case, reproducible
 from moekit.golden.cpu_moe.reference import expert_layer, stacked
 
 
-def _route(
+def draw_routing(
     rng: np.random.RandomState, routing: str, tokens: int, slots: int, top_k: int
 ) -> tuple[Array, Array]:
     weights = rng.uniform(0.5, 1.5, (tokens, top_k)) / top_k
@@ -29,6 +29,26 @@ def _route(
 def busiest_rows(routing: str, tokens: int, top_k: int, experts: int) -> int:
     """About the most rows that one expert gets, which the reference multiplies together."""
     return tokens if routing == "skewed" else -(-tokens * top_k // experts)
+
+
+def check_params(
+    tokens: int,
+    experts: int,
+    slots: int,
+    top_k: int,
+    hidden: int,
+    intermediate: int,
+    dtype: str,
+    routing: str,
+) -> None:
+    if tokens < 0 or min(experts, hidden, intermediate) < 1:
+        raise ValueError("experts, hidden and intermediate must be positive, tokens at least 0")
+    if not 1 <= top_k <= slots:
+        raise ValueError(f"top_k must be from 1 to {slots}, got {top_k}")
+    if dtype not in ("float32", "float16", "bfloat16"):
+        raise ValueError(f"dtype must be float32, float16 or bfloat16, got {dtype!r}")
+    if routing not in ("uniform", "skewed", "holes"):
+        raise ValueError(f"routing must be uniform, skewed or holes, got {routing!r}")
 
 
 def build(
@@ -53,14 +73,7 @@ def build(
     ):
         raise ValueError(f"expert_map must be a list of experts, got {expert_map}")
     slots = experts if expert_map is None else len(expert_map)
-    if tokens < 0 or min(experts, hidden, intermediate) < 1:
-        raise ValueError("experts, hidden and intermediate must be positive, tokens at least 0")
-    if not 1 <= top_k <= slots:
-        raise ValueError(f"top_k must be from 1 to {slots}, got {top_k}")
-    if dtype not in ("float32", "float16", "bfloat16"):
-        raise ValueError(f"dtype must be float32, float16 or bfloat16, got {dtype!r}")
-    if routing not in ("uniform", "skewed", "holes"):
-        raise ValueError(f"routing must be uniform, skewed or holes, got {routing!r}")
+    check_params(tokens, experts, slots, top_k, hidden, intermediate, dtype, routing)
     matrix, busiest = intermediate * hidden, busiest_rows(routing, tokens, top_k, experts)
     by_token = tokens * (32 * hidden + 24 * slots + 40 * top_k)
     by_row = busiest * (24 * hidden + 64 * intermediate)
@@ -74,7 +87,7 @@ def build(
     up = normal((experts, intermediate, hidden), gain / np.sqrt(hidden), "bfloat16")
     down = normal((experts, hidden, intermediate), 1 / np.sqrt(intermediate), "bfloat16")
     x = normal((tokens, hidden), 1.0, dtype)
-    ids, weights = _route(rng, routing, tokens, slots, top_k)
+    ids, weights = draw_routing(rng, routing, tokens, slots, top_k)
 
     options: dict[str, Array] = {}
     if biases:

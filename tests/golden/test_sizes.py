@@ -14,6 +14,8 @@ CHANGES = [
     ("expert_layer", "decode", {"experts": 40}),
     ("expert_layer", "prefill", {"tokens": 2000, "hidden": 8, "intermediate": 400}),
     ("expert_layer", "decode", {"tokens": 2000, "experts": 300, "hidden": 2, "intermediate": 2}),
+    ("gpu_experts", "fp8", {"experts": 12}),
+    ("gpu_experts", "group4_k", {"tokens": 2000}),
     ("gpu_moe", "skewed", {"tokens": 2000}),
     ("gpu_moe", "top_1", {}),
     ("quant_all_reduce", "int8_sum_8", {"bs": 64}),

@@ -1,0 +1,43 @@
+"""Every back end, on a GPU."""
+
+import pytest
+import torch
+
+from moekit.kernels import GpuExperts
+from tests.gpu_experts import layers, suites
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.skipif(
+    "torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0)",
+    reason="needs a Hopper GPU",
+)
+class TestHopper(suites.GpuSuite):
+    backend = "hopper"
+
+
+class TestCuda(suites.GpuSuite):
+    backend = "cuda"
+
+
+class TestTriton(suites.GpuSuite):
+    backend, may_decline = "triton", False
+
+    @suites.fp8_and_int4
+    def test_float32(self, stored):
+        self.check_each(self.problem(stored), dtype=torch.float32)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_weights_on_the_gpu_give_the_same_file(format, tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randn(3, 2, 200, 200, generator=generator)
+    bias = torch.randn(2, 200, generator=generator)
+    GpuExperts.from_weights(*weights, format, device="cpu", up_bias=bias).save(tmp_path / "cpu")
+    layer = GpuExperts.from_weights(*weights.cuda(), format, up_bias=bias.cuda())
+    layer.save(tmp_path / "gpu")
+    assert (tmp_path / "gpu").read_bytes() == (tmp_path / "cpu").read_bytes()
+    loaded = GpuExperts.load(tmp_path / "cpu")
+    assert loaded.device == layer.device == weights.cuda().device
+    layers.assert_same_bits(loaded.dequantize(1)[2], layer.dequantize(1)[2])
