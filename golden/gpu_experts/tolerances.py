@@ -40,5 +40,5 @@ def expected_error(format: str, dtype: Any, *, tokens: str | None = None) -> flo
 def layer_tolerance(
     format: str, dtype: Any, *, tokens: str | None = None, width: int = cpu.NARROW
 ) -> Tolerance:
-    """Returns the tolerance for a layer; see `expected_error`. `width` is the smaller of H and I."""
+    """Returns a layer's tolerance; see `expected_error`. `width` is the smaller of H and I."""
     return cpu.tolerance_for(expected_error(format, dtype, tokens=tokens), width)

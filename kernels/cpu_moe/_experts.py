@@ -115,15 +115,17 @@ class CpuExperts:
         isa: str | None = None,
         mmap: bool | None = None,
         verify: bool = True,
+        expert_map: Iterable[int] | None = None,
     ) -> Self:
         """Opens a saved layer on any ISA and pool.
 
         `mmap` uses the file in place, and it must then not be rewritten in place. By default the
         weights are copied if that makes the layer faster and they fit in memory. `verify` reads
         the whole file once, and raises ValueError if it does not match its checksums.
+        `expert_map` gives the file's expert for each slot, and copies only those.
         """
         _check_options(max_len, tiling)
-        packed = _storage.load(Path(path), pool_or_default(pool), isa, mmap, verify)
+        packed = _storage.load(Path(path), pool_or_default(pool), isa, mmap, verify, expert_map)
         return cls(packed, max_len, tiling)
 
     def save(self, path: str | os.PathLike[str]) -> None:

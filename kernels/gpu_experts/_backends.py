@@ -10,6 +10,8 @@ from moekit.kernels.gpu_experts._weights import Weights
 
 # Each back end's module, in order of preference. Importing one must need neither nvcc nor Triton.
 BACKENDS: dict[str, str] = {
+    # Slow, and only for the CPU.
+    "torch": "._torch",
     # For sm_90 alone.
     # For sm_80 and later, in at most 99 KB of shared memory.
     # Needs no nvcc, and runs CPU tensors in Triton's interpreter.

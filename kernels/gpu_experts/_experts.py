@@ -18,7 +18,7 @@ from moekit.kernels.base.torch.checks import (
     check_shape,
     check_tensor,
 )
-from moekit.kernels.cpu_moe import CpuExperts, CpuPool, Spec, layer_file, sources, unpack_expert
+from moekit.kernels.cpu_moe import CpuExperts, CpuPool, Spec, layer_file, sources
 from moekit.kernels.formats import FP8, WEIGHT_FORMATS, layer_formats
 from moekit.kernels.gpu_experts import _backends, _call, _packing, _spec
 
@@ -62,6 +62,11 @@ class GpuExperts:
         self._description = json.dumps(dataclasses.asdict(spec))
         self._weights = _spec.as_weights(spec, tensors)
         self._device = self._weights.device
+        # torch.compile's CUDA graphs copy every input at each replay, unless it is a parameter.
+        self._op_tensors = [
+            torch.nn.Parameter(tensors[name], False) if name in tensors else None
+            for name in _call.OP_TENSORS
+        ]
 
     @classmethod
     def from_weights(
@@ -97,7 +102,7 @@ class GpuExperts:
 
         Args:
             format: "fp8", for float tensors or `Fp8Blocks`, or any format of `CpuExperts`.
-            device: A CUDA device. "cpu" serves only Triton's interpreter.
+            device: A CUDA device. On "cpu" the layer is right, but slow.
             activation, gate_bias, up_bias, down_bias, expert_map: As for `CpuExperts`.
             max_len: Tokens run in chunks of at most this many, which bounds scratch memory.
             backend: "hopper", "cuda" or "triton". By default the first that can run a call.
@@ -202,7 +207,7 @@ class GpuExperts:
             Path(path),
             self._spec,
             lambda name, expert: self._tensors[name][expert].cpu(),
-            _spec.split_biases(self._spec, self._tensors),
+            self.biases,
         )
 
     def __call__(
@@ -219,9 +224,8 @@ class GpuExperts:
         _call.check(self._spec.hidden_size, self._device, *inputs, out, accumulate)
         y: Tensor
         if modes.needs_dispatcher(*inputs, out):
-            tensors = [self._tensors.get(name) for name in _call.OP_TENSORS]
             y = torch.ops.moekit.gpu_experts(
-                *inputs, tensors, self._description, self._backend, self._max_len
+                *inputs, self._op_tensors, self._description, self._backend, self._max_len
             )
         elif torch.is_grad_enabled() and (x.requires_grad or routing_weights.requires_grad):
             with torch.no_grad():
@@ -239,12 +243,15 @@ class GpuExperts:
     def dequantize(self, expert: int) -> tuple[Any, Tensor, Tensor]:
         """The gate (or None), up and down that a slot holds, in float32 on the layer's device."""
         expert = check_integer("expert", expert, 0, self.num_experts - 1)
-        if self.format == FP8:
-            parts = _packing.unpack_fp8(self._spec, self._tensors, expert)
-        else:
-            packed = (self._tensors[name][expert].cpu() for name in ("gate_up", "down"))
-            parts = [part.to(self._device) for part in unpack_expert(self._spec, *packed)]
+        parts = _packing.dequantize(self._weights, expert)
         return parts[0] if len(parts) == 3 else None, parts[-2], parts[-1]
+
+    def to(self, device: Device) -> Self:
+        """A layer on `device`, which shares this one's memory if that is already there."""
+        device = _checked_device(device)
+        with torch.inference_mode(False):
+            tensors = {name: tensor.to(device) for name, tensor in self._tensors.items()}
+        return type(self)(self._spec, tensors, self._max_len, self._backend)
 
     def with_backend(self, backend: str | None) -> Self:
         """A layer on the same memory that runs only on `backend`, or on any if that is None."""
@@ -270,6 +277,11 @@ class GpuExperts:
     @property
     def intermediate_size(self) -> int:
         return self._spec.intermediate_size
+
+    @property
+    def biases(self) -> Mapping[str, Tensor]:
+        """Copies on the CPU, under the names of `from_experts`: float32, by slot."""
+        return _spec.split_biases(self._spec, self._tensors)
 
     @property
     def max_len(self) -> int:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.base.torch.checks import check_shape, check_tensor
-from moekit.kernels.cpu_moe import CpuExperts, Spec, sources
+from moekit.kernels.cpu_moe import CpuExperts, Spec, sources, unpack_expert
 from moekit.kernels.formats import FP8, fp8
 from moekit.kernels.formats.fp8 import Fp8Blocks
 from moekit.kernels.gpu_experts import _spec
+from moekit.kernels.gpu_experts._weights import Weights
 
 
 def on_cpu(source: Any) -> Any:
@@ -55,11 +56,12 @@ def _is_finite(matrix: Fp8Blocks) -> bool:
     return bool(matrix.scales.isfinite().all() & ~has_nan)
 
 
-def _fp8_parts(spec: Spec, tensors: Mapping[str, Tensor], slot: int) -> Iterator[Fp8Blocks]:
+def _fp8_parts(weights: Weights, slot: int) -> Iterator[Fp8Blocks]:
     """Views of a slot's gate (if it has one), up and down."""
-    for name, columns in ("gate_up", spec.hidden_size), ("down", spec.intermediate_size):
-        scales = tensors[f"{name}_scales"][slot]
-        yield from map(Fp8Blocks, tensors[name][slot, :, :columns].chunk(len(scales)), scales)
+    for matrix in weights.gate_up, weights.down:
+        assert matrix.scales is not None
+        values = matrix.data[slot, :, : matrix.columns].chunk(matrix.parts)
+        yield from map(Fp8Blocks, values, matrix.scales[slot])
 
 
 def pack_fp8(
@@ -81,18 +83,28 @@ def pack_fp8(
     def add(
         layer: tuple[Spec, dict[str, Tensor]], expert: int, slots: list[int], given: Sequence[Any]
     ) -> None:
-        shapes, matrices = layer[0].matrix_shapes, []
+        shapes, weights, matrices = layer[0].matrix_shapes, _spec.as_weights(*layer), []
         for (name, shape), matrix in zip(shapes.items(), given, strict=True):
             matrices.append(_in_fp8(name, matrix, shape, device))
             if slots and not _is_finite(matrices[-1]):
                 raise ValueError(f"{name} of expert {expert} has a value that is not finite")
         for slot in slots:
-            for target, matrix in zip(_fp8_parts(*layer, slot), matrices, strict=True):
+            for target, matrix in zip(_fp8_parts(weights, slot), matrices, strict=True):
                 target.values.copy_(matrix.values)
                 target.scales.copy_(matrix.scales)
 
     return sources.consume(triples, num_experts, activation, by_slot, start, add)
 
 
-def unpack_fp8(spec: Spec, tensors: Mapping[str, Tensor], slot: int) -> list[Tensor]:
-    return [fp8.dequantize(part) for part in _fp8_parts(spec, tensors, slot)]
+def dequantize(weights: Weights, slot: int) -> list[Tensor]:
+    """A slot's gate (if it has one), up and down, in float32. The CPU decodes its own formats."""
+    inward, down = weights.gate_up, weights.down
+    if down.format == FP8:
+        return [fp8.dequantize(part) for part in _fp8_parts(weights, slot)]
+    types = [str(matrix.scale_type).removeprefix("torch.") for matrix in (inward, down)]
+    spec = Spec(
+        *(f"{inward.format}+{down.format}", 1, down.rows, down.columns, weights.activation),
+        *(inward.table, types[0], down.table, types[1]),
+    )
+    parts = unpack_expert(spec, inward.data[slot].cpu(), down.data[slot].cpu())
+    return [part.to(weights.device) for part in parts]

@@ -44,6 +44,13 @@ def weight_nbytes(spec: Spec) -> int:
     return spec.num_experts * sum(sizes)
 
 
+def expert_nbytes(
+    format: str, hidden_size: int, intermediate_size: int, activation: str = "silu"
+) -> int:
+    """The memory that one expert takes, without its biases."""
+    return weight_nbytes(make_spec(format, 1, hidden_size, intermediate_size, activation))
+
+
 def allocate(spec: Spec, device: torch.device) -> dict[str, Tensor]:
     """Zeroed tensors for all but the biases."""
     require_memory(weight_nbytes(spec), "a layer of packed experts", device)
@@ -74,7 +81,7 @@ def split_biases(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
         biases.update(zip(inward, tensors["gate_up_bias"].chunk(len(inward), 1), strict=True))
     if down in tensors:
         biases[down] = tensors[down]
-    return {name: bias.cpu().contiguous() for name, bias in biases.items()}
+    return {name: bias.to("cpu", copy=True).contiguous() for name, bias in biases.items()}
 
 
 def as_weights(spec: Spec, tensors: Mapping[str, Tensor | None]) -> Weights:
