@@ -13,7 +13,7 @@ LAYERS = {
     "gpu_experts": ["cpu_moe", "gpu_moe"],
     "sparse_kv": ["base", "formats"],
     "collectives": ["cpu_moe", "gpu_moe"],
-    "checkpoints": ["cpu_moe"],
+    "checkpoints": ["cpu_moe", "gpu_experts"],
     "decoder": ["cpu_attention", "cpu_moe"],
     "models": ["checkpoints", "decoder", "formats", "gpu_experts", "gpu_moe"],
 }

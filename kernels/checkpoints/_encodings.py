@@ -18,6 +18,7 @@ from moekit.kernels.checkpoints._weights import (
     halved_e8m0,
     scaled_e2m1,
 )
+from moekit.kernels.formats import fp8
 
 _METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt", "modelopt_fp4", "gptq", "awq")
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
@@ -55,6 +56,21 @@ class Scaled(Weight):
 
     def read_for_packing(self) -> torch.Tensor:
         return self._decode(torch.bfloat16)
+
+    @property
+    def fp8_block(self) -> tuple[int, int] | None:
+        sides = zip(self.block, self.shape[-2:], strict=True)
+        fits = all(step >= side or step % fp8.BLOCK == 0 for step, side in sides)
+        return self.block if fits and self.values.dtype == torch.float8_e4m3fn else None
+
+    def fp8_rows(self, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        values, (height, width) = self.values.read(), self.block
+        scales = self.scales.read().float().view(math.ceil(len(values) / height), -1)
+        if transposed:
+            values, scales, height, width = values.T, scales.T, width, height
+        rows = torch.arange(values.shape[0], device="cpu") // height
+        columns = torch.arange(0, values.shape[1], fp8.BLOCK, device="cpu") // width
+        return values, scales[rows[:, None], columns]
 
     def _decode(self, dtype: torch.dtype) -> torch.Tensor:
         (*stack, rows, columns), (height, width) = self.shape, self.block

@@ -5,17 +5,19 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
 from moekit.kernels.checkpoints._weights import GROUP, Scheme, Weight
 from moekit.kernels.cpu_matmul import packed_bytes
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
-from moekit.kernels.formats import UNGATED, WEIGHT_FORMATS
+from moekit.kernels.formats import FP8, UNGATED, WEIGHT_FORMATS, fp8
+from moekit.kernels.gpu_experts import GpuExperts, expert_nbytes
 
 Triple = tuple[Any, torch.Tensor, torch.Tensor]  # The gate may be None.
 _Schemes = tuple[Scheme | None, Scheme | None]
+_Experts = TypeVar("_Experts", CpuExperts, GpuExperts)
 
 _DEFAULT_FORMAT = "int8"
 
@@ -93,6 +95,30 @@ class Layer(abc.ABC):
     def pack(self, experts: Sequence[int], format: str | None, pool: CpuPool | None) -> CpuExperts:
         """A layer that holds just `experts`, in order, or else all of them."""
 
+    @abc.abstractmethod
+    def pack_for_gpu(
+        self, experts: Sequence[int], format: str | None, pool: CpuPool | None, device: torch.device
+    ) -> GpuExperts:
+        """A layer that holds just `experts`, in order. `gpu_format` must not be None."""
+
+    @abc.abstractmethod
+    def cpu_format(self, format: str | None) -> str:
+        """What `pack` gives when it is asked for `format`."""
+
+    @abc.abstractmethod
+    def gpu_format(self, format: str | None) -> str | None:
+        """What `pack_for_gpu` gives, or None if the GPU's experts are not to be quantised."""
+
+    def expert_nbytes(self, format: str | None, dtype: torch.dtype) -> tuple[int, int]:
+        """The memory that one expert takes on the GPU, and on the CPU. No weight is converted."""
+        shape, on_gpu = self.geometry, self.gpu_format(format)
+        sizes = shape.hidden_size, shape.intermediate_size, shape.gating.activation
+        inward = shape.intermediate_size * (2 if shape.gating.gated else 1)
+        biases = (inward + shape.hidden_size) * shape.has_bias
+        plain = ((inward + shape.intermediate_size) * shape.hidden_size + biases) * dtype.itemsize
+        gpu = expert_nbytes(on_gpu, *sizes) + 4 * biases if on_gpu else plain
+        return gpu, expert_nbytes(self.cpu_format(format), *sizes) + 4 * biases
+
 
 @dataclasses.dataclass
 class StreamedLayer(Layer):
@@ -107,21 +133,73 @@ class StreamedLayer(Layer):
     def pack(self, experts: Sequence[int], format: str | None, pool: CpuPool | None) -> CpuExperts:
         schemes = self.schemes(format)
         triples = (self._for_packing(expert, schemes) for expert in experts)
+        return self._build(CpuExperts, triples, experts, self.cpu_format(format), pool=pool)
+
+    def pack_for_gpu(
+        self, experts: Sequence[int], format: str | None, pool: CpuPool | None, device: torch.device
+    ) -> GpuExperts:
+        name, schemes, is_fp8 = self.gpu_format(format), self.schemes(format), self._is_fp8()
+        assert name is not None
+        triples = (self._in_fp8(e) if is_fp8 else self._for_packing(e, schemes) for e in experts)
+        return self._build(GpuExperts, triples, experts, name, pool=pool, device=device)
+
+    def cpu_format(self, format: str | None) -> str:
+        schemes, converted = self.schemes(format), _cpu_conversion(format)
+        first, second = (scheme.format if scheme else converted for scheme in schemes)
+        return first if schemes[0] == schemes[1] else f"{first}+{second}"
+
+    def gpu_format(self, format: str | None) -> str | None:
+        if format == "bf16":
+            return None
+        if self._is_fp8():
+            return FP8
+        return self.cpu_format(format) if any(self.schemes(format)) else format
+
+    def _build(
+        self,
+        kind: type[_Experts],
+        triples: Iterator[Sequence[Any]],
+        experts: Sequence[int],
+        format: str,
+        **options: Any,
+    ) -> _Experts:
         gate_bias, up_bias, down_bias = self.read_biases(experts) or (None, None, None)
         try:
-            return CpuExperts.from_experts(
+            return kind.from_experts(
                 triples,
                 len(experts),
-                _format_name(schemes, format),
-                pool=pool,
+                format,
                 activation=self.geometry.gating.activation,
                 gate_bias=gate_bias,
                 up_bias=up_bias,
                 down_bias=down_bias,
+                **options,
             )
         except ValueError:
             self._check_finite(experts)
             raise
+
+    def _is_fp8(self) -> bool:
+        """Whether format fp8 holds every stored value and scale."""
+        gating, width = self.geometry.gating, self.geometry.intermediate_size
+        splits_blocks = gating.gated and (gating.interleaved or width % fp8.BLOCK)
+        for expert in self.experts:
+            if not all(matrix.weight.fp8_block for matrix in expert):
+                return False
+            if len(expert) == 2 and splits_blocks:
+                block = expert[0].weight.fp8_block
+                if not block or block[expert[0].transposed] < 2 * width:
+                    return False
+        return True
+
+    def _in_fp8(self, expert: int) -> list[fp8.Fp8Blocks | None]:
+        stored = (matrix.weight.fp8_rows(matrix.transposed) for matrix in self.experts[expert])
+        *inward, down = stored
+        gate, up = zip(*map(self._unfused, zip(*inward, strict=True)), strict=True)
+        return [
+            None if values is None else fp8.Fp8Blocks(values, scales[:: fp8.BLOCK])
+            for values, scales in (gate, up, down)
+        ]
 
     def schemes(self, format: str | None) -> _Schemes:
         """Of gate and up, and of down; None for those that are converted to `format`.
@@ -164,16 +242,16 @@ class StreamedLayer(Layer):
                 raise weight.values.error("holds or scales to NaN or infinity") from None
 
 
-def _format_name(schemes: _Schemes, format: str | None) -> str:
-    first, second = (scheme.format if scheme else format or _DEFAULT_FORMAT for scheme in schemes)
-    return first if schemes[0] == schemes[1] else f"{first}+{second}"
+def _cpu_conversion(format: str | None) -> str:
+    """The CPU has no fp8. int8 takes the same memory, and rounds more finely."""
+    return _DEFAULT_FORMAT if format is None or format == FP8 else format
 
 
 def warn_of_growth(layers: Sequence[Layer], format: str | None) -> None:
     """Says, once for the model, which quantised experts must be converted to something larger."""
     if format == "bf16":  # Whoever asks for that expects it.
         return
-    format = format or _DEFAULT_FORMAT
+    format = _cpu_conversion(format)
     bits = WEIGHT_FORMATS[format].bits
     growing = [
         weight

@@ -9,12 +9,13 @@ Version 2 may hold packed dense layers: see _packed_dense.py.
 """
 
 import dataclasses
+import functools
 import json
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -27,14 +28,16 @@ from moekit.kernels.checkpoints._layers import Geometry, Layer, Triple
 from moekit.kernels.checkpoints._packed_dense import PackedDense
 from moekit.kernels.checkpoints._stored import CheckpointError, header_bytes, read_header, read_json
 from moekit.kernels.checkpoints._weights import Weight
-from moekit.kernels.cpu_moe import CpuExperts, CpuPool
-from moekit.kernels.formats import layer_formats
+from moekit.kernels.cpu_moe import CpuExperts, CpuPool, Spec, layer_file
+from moekit.kernels.formats import FP8, layer_formats
 from moekit.kernels.formats.group4 import MATRIX_TYPES
+from moekit.kernels.gpu_experts import GpuExperts
 
 _FORMAT = "moekit-model"
 _VERSION = 2  # Version 1 has no checksums.
 _COPIED_SHARE = 0.8
 _DENSE_SHARD_BYTES = 1 << 30
+_Experts = TypeVar("_Experts")
 
 
 @dataclasses.dataclass
@@ -44,33 +47,62 @@ class _PackedLayer(Layer):
     verify: bool
 
     def read(self, experts: Sequence[int]) -> Iterator[Triple]:
-        return map(self._open(None, mmap=True).dequantize, experts)
+        return map(self._open(CpuExperts.load, mmap=True).dequantize, experts)
 
     def pack(self, experts: Sequence[int], format: str | None, pool: CpuPool | None) -> CpuExperts:
-        layer = self._open(pool, self.mmap)
-        # The group formats are what their checkpoints become under any format but bf16.
-        same = (format,) if format == "bf16" else (format, *MATRIX_TYPES)
-        if format is not None and not all(part in same for part in layer_formats(layer.format)):
-            raise CheckpointError(
-                f"{self.path} is packed as {layer.format} and is never quantised again: leave out "
-                f"format={format!r}, or pack the original checkpoint in that format"
-            )
-        return layer
+        self._check_format(format)
+        # A mapped layer takes no memory for the experts that it never runs.
+        is_whole = self.mmap or len(experts) == self.geometry.num_experts
+        chosen = None if is_whole else experts
+        return self._open(CpuExperts.load, pool=pool, mmap=self.mmap, expert_map=chosen)
 
-    def _open(self, pool: CpuPool | None, mmap: bool | None) -> CpuExperts:
+    def pack_for_gpu(
+        self, experts: Sequence[int], format: str | None, pool: CpuPool | None, device: torch.device
+    ) -> GpuExperts:
+        if format == FP8:
+            self._check_format(format)
+        return self._open(GpuExperts.load, device=device, expert_map=experts)
+
+    def cpu_format(self, format: str | None) -> str:
+        return self._spec.format
+
+    def gpu_format(self, format: str | None) -> str | None:
+        return None if "bf16" in (format, self._spec.format) else self._spec.format
+
+    @functools.cached_property
+    def _spec(self) -> Spec:
         try:
-            layer = CpuExperts.load(self.path, pool=pool, mmap=mmap, verify=self.verify)
+            spec, _ = layer_file.read(self.path, verify=False)
         except ValueError as error:
             raise CheckpointError(str(error)) from None
         geometry = self.geometry
-        found = layer.num_experts, layer.hidden_size, layer.intermediate_size, layer.activation
+        found = spec.num_experts, spec.hidden_size, spec.intermediate_size, spec.activation
         wanted = geometry.num_experts, geometry.hidden_size, geometry.intermediate_size
         if found != (*wanted, geometry.gating.activation):
             raise CheckpointError(
                 f"{self.path} has (experts, hidden size, intermediate size, activation) {found}, "
                 f"but config.json gives {geometry.name} {(*wanted, geometry.gating.activation)}"
             )
-        return layer
+        return spec
+
+    def _check_format(self, format: str | None) -> None:
+        # The group formats are what their checkpoints become under any format but bf16.
+        same = (format,) if format == "bf16" else (format, *MATRIX_TYPES)
+        if format is not None and not all(
+            part in same for part in layer_formats(self._spec.format)
+        ):
+            remedy = "load" if format == FP8 else "pack"
+            raise CheckpointError(
+                f"{self.path} is packed as {self._spec.format} and is never quantised again: leave "
+                f"out format={format!r}, or {remedy} the original checkpoint in that format"
+            )
+
+    def _open(self, load: Callable[..., _Experts], **options: Any) -> _Experts:
+        _ = self._spec  # This checks the file against the model.
+        try:
+            return load(self.path, verify=self.verify, **options)
+        except ValueError as error:
+            raise CheckpointError(str(error)) from None
 
 
 class PackedFolder:

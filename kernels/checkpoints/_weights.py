@@ -90,6 +90,15 @@ class Weight:
         """For a weight with a scheme: the tensors of its `Scheme.matrix`."""
         raise NotImplementedError
 
+    @property
+    def fp8_block(self) -> tuple[int, int] | None:
+        """For e4m3 in which no block of 128 by 128 has two scales: what one scale covers."""
+        return None
+
+    def fp8_rows(self, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """For a matrix with an `fp8_block`: its values, and each row's scale for each 128."""
+        raise NotImplementedError
+
     def expect_shape(self, shape: tuple[int, ...]) -> None:
         if self.shape != shape:
             raise self.values.error(

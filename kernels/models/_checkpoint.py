@@ -15,7 +15,7 @@ import transformers
 
 from moekit.kernels import checkpoints
 from moekit.kernels.checkpoints import CheckpointError, Files, Layer, PackedDense, Weight
-from moekit.kernels.formats import FLOAT_PACKED_FORMATS
+from moekit.kernels.formats import FLOAT_PACKED_FORMATS, FP8
 from moekit.kernels.models._adapter import find_adapter, merge_adapter
 from moekit.kernels.models._architectures import expert_layers
 from moekit.kernels.models._from_gguf import describe
@@ -62,9 +62,11 @@ class Checkpoint:
         return weight.read().to(self.dtype) if weight.quantised else weight.read()
 
 
-def check_format(format: str | None) -> None:
-    if format is not None and format not in FLOAT_PACKED_FORMATS:
-        raise ValueError(f"format must be one of {', '.join(FLOAT_PACKED_FORMATS)}; got {format!r}")
+def check_format(format: str | None, *, has_gpu: bool = False) -> None:
+    formats = (*FLOAT_PACKED_FORMATS, FP8) if has_gpu else FLOAT_PACKED_FORMATS
+    if format is not None and format not in formats:
+        note = ', which needs load_model(..., device="cuda")' if format == FP8 else ""
+        raise ValueError(f"format must be one of {', '.join(formats)}; got {format!r}{note}")
 
 
 def open_checkpoint(

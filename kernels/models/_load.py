@@ -50,8 +50,10 @@ def load_model(
     Args:
         name_or_dir: A Hugging Face name, a checkpoint's folder, a GGUF file, or a folder from
             `moekit pack`.
-        format: What the CPU's experts become: "int8" (the default), "int4" or "bf16". Four-bit
-            groups keep their stored values unless this is "bf16". A packed model has its own.
+        format: What the experts become: "int8", "int4", "bf16", or with a GPU "fp8", under which
+            the CPU's are int8. By default the CPU's are int8, and the GPU's are in `dtype`. Unless
+            this is "bf16", four-bit groups keep their stored values, and so does FP8 on the GPU. A
+            packed model has its own.
         dtype: The type that all else computes in: by default float32 on the CPU, and on a GPU the
             checkpoint's, which "auto" also means.
         device: Where all but the CPU's experts live: "cpu" or a CUDA device.
@@ -67,7 +69,7 @@ def load_model(
         attn_implementation: As in `from_pretrained`.
         verify: Whether a packed model is checked against its checksums, which reads all of it.
     """
-    check_format(format)
+    check_format(format, has_gpu=str(device) != "cpu")
     check_dense_format(dense_format)
     if pool is not None and not isinstance(pool, CpuPool):
         raise TypeError(f"pool must be a CpuPool, got {pool!r}")

@@ -65,8 +65,8 @@ def get_memory_footprint(model: Any, return_buffers: bool = True) -> int:
         if isinstance(part, PackedLinear):
             size += packed_bytes(part.matrix.format, *part.matrix.shape)
             continue
-        size += part.cpu_layer.nbytes if part.cpu_layer else 0
-        if not return_buffers:  # The GPU's experts are weights, although they are held as buffers.
+        size += sum(layer.nbytes for layer in (part.cpu_layer, part.gpu_layer) if layer)
+        if not return_buffers:  # Unquantised GPU experts are weights, though held as buffers.
             size += sum(buffer.nbytes for buffer in part.buffers() if buffer.is_floating_point())
     return size
 

@@ -9,10 +9,11 @@ import torch
 from moekit.kernels.base.torch import modes, ops
 from moekit.kernels.checkpoints import Layer
 from moekit.kernels.cpu_moe import CpuPool
-from moekit.kernels.gpu_moe import moe_experts
+from moekit.kernels.gpu_experts import GpuExperts
+from moekit.kernels.models import _expanded
 from moekit.kernels.models._host_queue import HostQueue
 
-_GPU_TENSORS = ("gate_up", "down", "gate_up_bias", "down_bias")
+_TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _NO_ADAPTERS = (
     "packed experts have no parameters for an adapter to change: give the adapter as "
     'load_model(adapter=...), or use from_pretrained(..., experts_implementation="moekit")'
@@ -20,7 +21,10 @@ _NO_ADAPTERS = (
 
 
 class PackedExperts(torch.nn.Module):
-    """Experts packed in CPU memory, but for `gpu_experts`, which are buffers on the device."""
+    """Experts packed in CPU memory, but for `gpu_experts`, which are on the device.
+
+    Those are `gpu_layer` if they are quantised, and otherwise buffers.
+    """
 
     slots: torch.Tensor
     gate_up: torch.Tensor
@@ -42,7 +46,7 @@ class PackedExperts(torch.nn.Module):
         self.replaced: dict[str, torch.nn.Parameter] = {}
         self.num_experts = layer.geometry.num_experts
         self.activation = layer.geometry.gating.activation
-        self.gpu_experts = tuple(gpu_experts)
+        self.gpu_experts = gpu_experts = tuple(sorted(gpu_experts))
         rest = sorted(set(range(self.num_experts)) - set(gpu_experts))
         self.cpu_layer = layer.pack(rest, format, pool) if rest else None
         self._queue = HostQueue(self.cpu_layer) if self.cpu_layer else None
@@ -53,8 +57,14 @@ class PackedExperts(torch.nn.Module):
         slots[0, rest] = slots.new_tensor(rest if holds_all else range(len(rest)))
         slots[1, list(gpu_experts)] = slots.new_tensor(range(len(gpu_experts)))
         self.register_buffer("slots", slots.to(device), persistent=False)
-        tensors = _stack(layer, gpu_experts, dtype, device) if gpu_experts else ()
-        for name, tensor in itertools.zip_longest(_GPU_TENSORS, tensors):
+        self.gpu_layer: GpuExperts | None = None
+        tensors: Sequence[Any] = ()
+        if gpu_experts and layer.gpu_format(format):
+            self.gpu_layer = layer.pack_for_gpu(gpu_experts, format, pool, device)
+        elif gpu_experts:
+            triples, biases = layer.read(gpu_experts), layer.read_biases(gpu_experts)
+            tensors = _expanded.stack(triples, len(gpu_experts), biases, dtype, device)
+        for name, tensor in itertools.zip_longest(_expanded.TENSORS, tensors):
             self.register_buffer(name, tensor, persistent=False)
         # A number, because a CPU tensor among a graph's inputs would rule out CUDA graphs.
         self._handle = int(ops.new_handle(self))
@@ -78,14 +88,36 @@ class PackedExperts(torch.nn.Module):
             raise ValueError(f"{adapted[0]}: {_NO_ADAPTERS}")
         super()._load_from_state_dict(state, prefix, *others)
 
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """Quantised GPU experts follow the model to another device, but never change type."""
+        super()._apply(*arguments, **options)
+        if self.gpu_layer and self.slots.device != self.gpu_layer.device and not self.slots.is_meta:
+            self.gpu_layer = self.gpu_layer.to(self.slots.device)
+        return self
+
+    @property
+    def gpu_format(self) -> str | None:
+        """The format of the GPU's experts, or their type if they are not quantised."""
+        if self.gpu_layer:
+            return self.gpu_layer.format
+        return _TYPE_NAMES.get(self.down.dtype, str(self.down.dtype)) if self.gpu_experts else None
+
+    @property
+    def format(self) -> str:
+        """That of the CPU's experts, or of the GPU's if the CPU has none."""
+        return self.cpu_layer.format if self.cpu_layer else str(self.gpu_format)
+
     def extra_repr(self) -> str:
         on_gpu = len(self.gpu_experts)
-        format = f" as {self.cpu_layer.format}" if self.cpu_layer else ""
-        return f"{self.num_experts - on_gpu} on the CPU{format}, {on_gpu} on the GPU"
+        cpu_format = f" as {self.cpu_layer.format}" if self.cpu_layer else ""
+        gpu_format = f" as {self.gpu_format}" if on_gpu else ""
+        return (
+            f"{self.num_experts - on_gpu} on the CPU{cpu_format}, {on_gpu} on the GPU{gpu_format}"
+        )
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if self.cpu_layer is None:
-            return self._on_gpu(x, self.slots[1, ids], weights)
+            return self._on_gpu(x, ids, weights)
         # The op lets a tracer see the call, and makes backward fail rather than skip the
         # experts. It costs too much host time to go through otherwise.
         if modes.needs_dispatcher(x, weights) or x.requires_grad or weights.requires_grad:
@@ -108,33 +140,12 @@ class PackedExperts(torch.nn.Module):
         return (y if gpu_part is None else y.add_(gpu_part)).view(shape)
 
     def _on_gpu(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return moe_experts(
-            x.to(self.down.dtype),
-            self.gate_up,
-            self.down,
-            ids,
-            weights,
-            activation=self.activation,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
-        ).to(x.dtype)
-
-
-def _stack(
-    layer: Layer, experts: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> tuple[torch.Tensor, ...]:
-    """`_GPU_TENSORS`, without the biases if there are none."""
-    hidden, width = layer.geometry.hidden_size, layer.geometry.intermediate_size
-    parts = 2 if layer.geometry.gating.gated else 1
-    gate_up = torch.empty(len(experts), parts * width, hidden, dtype=dtype, device=device)
-    down = torch.empty(len(experts), hidden, width, dtype=dtype, device=device)
-    for slot, matrices in enumerate(layer.read(experts)):
-        targets = *gate_up[slot].chunk(parts), down[slot]
-        for target, matrix in zip(targets, matrices[2 - parts :], strict=True):
-            target.copy_(matrix)
-    if (biases := layer.read_biases(experts)) is None:
-        return gate_up, down
-    return gate_up, down, torch.cat(biases[2 - parts : 2], 1).to(gate_up), biases[2].to(down)
+        if self.gpu_layer is None:
+            tensors = self.gate_up, self.down, self.gate_up_bias, self.down_bias
+            return _expanded.run(tensors, self.activation, x, ids, weights)
+        if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
+            return _expanded.WithGradient.apply(self.gpu_layer, x, ids, weights)
+        return self.gpu_layer(x, ids, weights)
 
 
 ops.define(

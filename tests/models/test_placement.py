@@ -68,5 +68,5 @@ def test_the_two_sides_add_up_to_the_layer(family, packed, tmp_path):
         module = PackedExperts(layer, chosen, "bf16", None, torch.float32, cpu)
         model.set_submodule(layer.geometry.name, module)
     split, whole = tiny.experts_of(model)
-    assert split.cpu_layer.num_experts == (8 if packed else 5) and whole.cpu_layer is None
+    assert split.cpu_layer.num_experts == 5 and whole.cpu_layer is None
     tiny.assert_matches(model, tiny.eager(tiny.published(family)), "bf16")
