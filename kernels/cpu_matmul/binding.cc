@@ -93,6 +93,9 @@ void bind_matrix(py::module_& m) {
 
 void bind_feedback(py::module_& m) {
   m.attr("ROTATION_SIGNS") = std::vector<float>(kRotationSigns.sign, kRotationSigns.sign + kSigns);
+  std::string tables;
+  for (int i = 0; i < 16; ++i) tables.append(kInt4Levels.pair[i], kInt4Levels.pair[i] + 16);
+  m.attr("INT4_TABLES") = py::bytes(tables);
   m.def(
       "round_with_feedback",
       [](Pool& pool, int rows, int depth, int first_column, uintptr_t values, uintptr_t carried,

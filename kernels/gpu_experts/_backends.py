@@ -15,6 +15,7 @@ BACKENDS: dict[str, str] = {
     # For sm_90 alone.
     # For sm_80 and later, in at most 99 KB of shared memory.
     # Needs no nvcc, and runs CPU tensors in Triton's interpreter.
+    "triton": ".triton",
 }
 
 

@@ -55,7 +55,7 @@ def up(
             *gate_up.stride(),
             x.shape[1],
             width,
-            *find_activation(activation)[1:],
+            find_activation(activation),
         ),
     )
     return hidden, pre
@@ -91,7 +91,7 @@ def activation_grad(
             *down.stride(),
             hidden_size,
             width,
-            *find_activation(activation)[1:],
+            find_activation(activation),
         ),
     )
     return d_pre, weighted, partial_dots.sum(-1).to(weights.dtype)

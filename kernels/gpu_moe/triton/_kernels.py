@@ -9,58 +9,7 @@ and the spare ones return at once.
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _capped(value, CAP: tl.constexpr):
-    """Returns `CAP * tanh(value / CAP)` and its slope. Near 0 only the series is accurate."""
-    z = value / CAP
-    z2 = z * z
-    series = z * (1.0 + z2 * (z2 * (2.0 / 15 - z2 * (17.0 / 315)) - 1.0 / 3))
-    tangent = tl.where(z2 < 0.04, series, 2.0 * tl.sigmoid(2.0 * z) - 1.0)
-    return CAP * tangent, 1.0 - tangent * tangent
-
-
-@triton.jit
-def _activate(
-    gate, up, CURVE: tl.constexpr, SCALE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr,
-    UP_OFFSET: tl.constexpr, GATE_LIMIT: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
-):  # fmt: skip
-    """Returns a gated `formats.Activation`, and its derivatives by the gate and by up."""
-    if GATE_LIMIT > 0:
-        gate_clamped = gate > GATE_LIMIT
-        gate = tl.where(gate_clamped, GATE_LIMIT, gate)
-    if LIMIT > 0:
-        up_clamped = tl.abs(up) > LIMIT
-        up = tl.where(up_clamped, tl.where(up < 0, -LIMIT, LIMIT), up)
-    if UP_CAP > 0:
-        up, up_slope = _capped(up, UP_CAP)
-    if UP_OFFSET != 0:
-        up += UP_OFFSET
-    z = SCALE * gate
-    if CUBIC != 0:
-        z *= 1.0 + CUBIC * gate * gate
-    if CURVE == "kNormalCdf":
-        curve = 0.5 + 0.5 * tl.erf(z * 0.70710678)
-        slope = SCALE * 0.39894228 * tl.exp(-0.5 * z * z)
-    else:
-        curve = tl.sigmoid(z)
-        slope = SCALE * curve * (1.0 - curve)
-    if CUBIC != 0:
-        slope *= 1.0 + 3 * CUBIC * gate * gate
-    if GATE_CAP > 0:
-        gate, gate_slope = _capped(gate, GATE_CAP)
-        by_gate = (gate_slope * curve + gate * slope) * up
-    else:
-        by_gate = (curve + gate * slope) * up
-    by_up = gate * curve
-    value = by_up * up
-    if UP_CAP > 0:
-        by_up *= up_slope
-    if GATE_LIMIT > 0:
-        by_gate = tl.where(gate_clamped, 0.0, by_gate)
-    if LIMIT > 0:
-        by_up = tl.where(up_clamped, 0.0, by_up)
-    return value, by_gate, by_up
+from moekit.kernels.gpu_moe.triton.activation import activate
 
 
 @triton.jit
@@ -112,9 +61,7 @@ def _wrapped(columns, N: tl.constexpr, BN: tl.constexpr):
 @triton.jit
 def up_kernel(
     x, gate_up, bias, tokens, offsets, hidden, pre, experts, stride_e, stride_n, stride_k,
-    H: tl.constexpr, N: tl.constexpr, CURVE: tl.constexpr, SCALE: tl.constexpr,
-    CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
-    GATE_LIMIT: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
+    H: tl.constexpr, N: tl.constexpr, FORM: tl.constexpr,
     BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     expert, first, end, n = _find_tile(offsets, experts, N, BINS, BM, BN)
@@ -145,9 +92,7 @@ def up_kernel(
     if pre is not None:
         tl.store(pre + rows[:, None] * 2 * N + columns[None, :], gate, real)
         tl.store(pre + rows[:, None] * 2 * N + N + columns[None, :], up, real)
-    value, _, _ = _activate(
-        gate, up, CURVE, SCALE, CUBIC, LIMIT, UP_OFFSET, GATE_LIMIT, GATE_CAP, UP_CAP
-    )
+    value, _, _ = activate(gate, up, FORM)
     tl.store(hidden + rows[:, None] * N + columns[None, :], value, real)
 
 
@@ -175,9 +120,7 @@ def project_kernel(
 def activation_grad_kernel(
     dy, down, pre, weights, order, tokens, offsets, d_pre, weighted, partial_dots,
     experts, stride_e, stride_k, stride_n,
-    H: tl.constexpr, N: tl.constexpr, CURVE: tl.constexpr, SCALE: tl.constexpr,
-    CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
-    GATE_LIMIT: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
+    H: tl.constexpr, N: tl.constexpr, FORM: tl.constexpr,
     BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     expert, first, end, n = _find_tile(offsets, experts, N, BINS, BM, BN)
@@ -193,9 +136,7 @@ def activation_grad_kernel(
     at = rows[:, None] * 2 * N + columns[None, :]
     gate = tl.load(pre + at, real, 0.0).to(tl.float32)
     up = tl.load(pre + at + N, real, 0.0).to(tl.float32)
-    value, by_gate, by_up = _activate(
-        gate, up, CURVE, SCALE, CUBIC, LIMIT, UP_OFFSET, GATE_LIMIT, GATE_CAP, UP_CAP
-    )
+    value, by_gate, by_up = activate(gate, up, FORM)
     slots = tl.load(order + rows, rows < end, 0).to(tl.int64)
     scale = tl.load(weights + slots).to(tl.float32)[:, None]
     tl.store(partial_dots + slots * tl.cdiv(N, BN) + n, tl.sum(d_hidden * value, 1), rows < end)

@@ -1,0 +1,63 @@
+"""The PTX instructions that decode weights. They take uint32 tensors, or numbers."""
+
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _three_words(INSTRUCTION: tl.constexpr, a, b, c):
+    words = [tl.cast(value, tl.uint32) for value in (a, b, c)]
+    return tl.inline_asm_elementwise(
+        INSTRUCTION + " $0, $1, $2, $3;", "=r,r,r,r", words, tl.uint32, True, 1
+    )
+
+
+@triton.jit
+def prmt(low, high, selector):
+    """Each of the selector's low four nibbles picks a byte, or with its top bit the byte's sign."""
+    return _three_words("prmt.b32", low, high, selector)
+
+
+@triton.jit
+def fma2(pair, factor, addend, DTYPE: tl.constexpr):
+    """A fused multiply-add of both halves of words. Ampere has no other arithmetic on bf16."""
+    NAME: tl.constexpr = "fma.rn.bf16x2" if DTYPE == tl.bfloat16 else "fma.rn.f16x2"
+    return _three_words(NAME, pair, factor, addend)
+
+
+@triton.jit
+def halves(pair, DTYPE: tl.constexpr):
+    """The two 16-bit floats of a word, low first, along a new axis."""
+    low, high = tl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.uint16, tl.uint16), True, 1
+    )
+    return tl.join(low, high).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def load4(words):
+    """Four words from each pointer. `tl.load` would pass them through shared memory."""
+    return tl.inline_asm_elementwise(
+        "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];",
+        "=r,=r,=r,=r,l", [words], (tl.uint32, tl.uint32, tl.uint32, tl.uint32), True, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def prefetch(pointers):
+    """Starts to bring these addresses into the L2 cache."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )
+
+
+if triton.knobs.runtime.interpret:
+    from moekit.kernels.gpu_experts.triton._interpreted import (  # noqa: F401, F811
+        fma2,
+        halves,
+        load4,
+        prefetch,
+        prmt,
+    )
