@@ -38,6 +38,12 @@ def test_the_cpu_layer_example(page):
     assert names["y"].isfinite().all() and names["y"].count_nonzero()
 
 
+def test_the_gpu_layer_example():
+    names = run(example(support.ROOT / "docs/gpu_experts.md", "from_weights"))
+    assert names["y"].shape == names["x"].shape
+    assert names["y"].isfinite().all() and names["y"].count_nonzero()
+
+
 def test_the_training_example():
     layer = run(example(README, "MoE("))["layer"]
     assert all(torch.count_nonzero(parameter.grad) for parameter in layer.parameters())
