@@ -74,7 +74,8 @@ def build(
     def normal(shape: tuple[int, ...], scale: float, dtype: str) -> Array:
         return (rng.standard_normal(shape) * scale).astype(np.float32).astype(to_dtype(dtype))
 
-    tensors, options = {}, {}
+    tensors: dict[str, Array] = {}
+    options: dict[str, Array] = {}
     for name, encoding in each.items():
         rows, columns = (hidden, intermediate) if name == "down" else (intermediate, hidden)
         size = (1 if name == "down" else gain) / np.sqrt(columns)

@@ -45,7 +45,7 @@ class Packed:
                 array = (ctypes.c_uint8 * (experts * (end - begin) * strip_bytes)).from_address(
                     start
                 )
-                array.owner = self  # type: ignore[attr-defined]
+                array.owner = self  # The tensor holds the array, and so this memory.
                 views.append(torch.frombuffer(array, dtype=torch.uint8).view(experts, -1))
         return views
 

@@ -76,7 +76,7 @@ def join_biases(
 def split_biases(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Undoes `join_biases`, on the CPU."""
     *inward, down = spec.bias_sizes
-    biases = {}
+    biases: dict[str, Tensor] = {}
     if "gate_up_bias" in tensors:
         biases.update(zip(inward, tensors["gate_up_bias"].chunk(len(inward), 1), strict=True))
     if down in tensors:

@@ -41,3 +41,17 @@ def test_weights_on_the_gpu_give_the_same_file(format, tmp_path):
     loaded = GpuExperts.load(tmp_path / "cpu")
     assert loaded.device == layer.device == weights.cuda().device
     layers.assert_same_bits(loaded.dequantize(1)[2], layer.dequantize(1)[2])
+
+
+def test_compiled_cuda_graphs_do_not_copy_the_weights():
+    problem = layers.random_problem("fp8", "cuda", 3, 2048, 768)
+    pools = {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}
+    compiled = torch.compile(lambda *inputs: problem.layer(*inputs), mode="reduce-overhead")
+    for seed in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        inputs = problem.inputs(1, seed=seed)
+        layers.assert_same_bits(compiled(*inputs), problem.layer(*inputs))
+    # A graph reads a private copy of each input whose address it does not trust.
+    segments = torch.cuda.memory_snapshot()
+    pooled = sum(s["total_size"] for s in segments if s["segment_pool_id"] not in pools)
+    assert 0 < pooled < problem.layer.nbytes

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from moekit.golden.compare import EXACT, assert_close
-from moekit.kernels import load_model
+from moekit.golden.cpu_moe import layer_tolerance
+from moekit.kernels import CpuExperts, GpuExperts, load_model
 from moekit.kernels.checkpoints import Gating, Geometry, StreamedLayer, unstack
 from moekit.kernels.checkpoints._encodings import decode
 from moekit.kernels.checkpoints._stored import read_header
 from moekit.kernels.models import _checkpoint, pack_model
 from moekit.kernels.models._module import PackedExperts
+from tests import support
 from tests.checkpoints import formats
 from tests.models import tiny
 
@@ -58,7 +60,7 @@ def test_floats_become_the_format(format, on_cpu, on_gpu):
     assert module.extra_repr() == f"5 on the CPU as {on_cpu}, 3 on the GPU as {on_gpu}"
     wanted = tiny.experts_of(tiny.build("gpt_oss"))[0](*call())
     # e4m3 keeps three bits of each weight, which is twice as fine as int4.
-    tolerance = tiny.layer_tolerance("int4" if format == "fp8" else on_cpu, against="original")
+    tolerance = layer_tolerance("int4" if format == "fp8" else on_cpu, against="original")
     assert_close(module(*call()), wanted, tolerance)
 
 
@@ -120,10 +122,17 @@ def test_a_packed_folder_serves_both_sides(tmp_path):
     layer = first_layer(tmp_path)
     split, whole = placed(layer, [1, 4, 7]), placed(layer, format="int8")
     assert split.gpu_format == whole.format == "int4" and split.cpu_layer.num_experts == 5
-    assert_close(split(*call()), whole(*call()), tiny.layer_tolerance("int4"))
+    assert_close(split(*call()), whole(*call()), layer_tolerance("int4"))
     assert_close(placed(layer, format="bf16")(*call()), whole(*call()), tiny.FLOAT32)
     with pytest.raises(ValueError, match="packed as int4 and is never quantised again"):
         placed(layer, format="fp8")
+
+
+@pytest.mark.parametrize("name", [*(f"experts-0000{n}" for n in range(4)), "wide_layer"])
+def test_version_1_opens(name):
+    path = support.ROOT / f"tests/models/version_1/{name}.safetensors"
+    held = GpuExperts.load(path, device="cpu").dequantize(0)
+    assert all(map(torch.equal, held, CpuExperts.load(path).dequantize(0)))
 
 
 def test_fp8_needs_a_gpu(tmp_path):
