@@ -300,6 +300,10 @@ class GpuExperts:
         """The size of the packed weights and biases."""
         return sum(tensor.nbytes for tensor in self._tensors.values())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A deep copy would otherwise give the op's parameters a second copy of the weights."""
+        return type(self), (self._spec, self._tensors, self._max_len, self._backend)
+
     def __repr__(self) -> str:
         names = "num_experts", "hidden_size", "intermediate_size", "format", "device"
         return f"GpuExperts({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"

@@ -126,6 +126,14 @@ def test_buffers_are_read_when_a_call_runs():
     assert_same_bits(part(x, ids, weights), whole(x, 2 * ids, weights))
 
 
+def test_a_deep_copy_holds_its_weights_once(problem):
+    layer, inputs = copy.deepcopy(problem.layer), problem.inputs(4)
+    layer._weights.down.bias.add_(1)
+    y = layer(*inputs)
+    assert not y.equal(problem.layer(*inputs))
+    assert_same_bits(make_fx(lambda *inputs: layer(*inputs))(*inputs)(*inputs), y)
+
+
 def test_bad_buffers_are_refused():
     source = CpuExperts.from_weights(*floats())
     gate_up, down = (torch.cat(pieces, 1) for pieces in source.memory())
