@@ -14,6 +14,7 @@ BACKENDS: dict[str, str] = {
     "torch": "._torch",
     # For sm_90 alone.
     # For sm_80 and later, in at most 99 KB of shared memory.
+    "cuda": ".cuda._mma",
     # Needs no nvcc, and runs CPU tensors in Triton's interpreter.
     "triton": ".triton",
 }
