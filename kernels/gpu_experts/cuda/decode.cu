@@ -66,7 +66,7 @@ __global__ void __maxnreg__(80) decode_kernel(const Decode p) {
   if constexpr (F::kRounding == Rounding::kRotated) copy_codebook(book);
   if (!is_down) {
     wait_for_previous_kernel();
-    if (team.thread * kChunk < m.columns) ptx::prefetch_to_l2(row.data + team.thread * kChunk);
+    row.start(team);
   }
   allow_next_kernel();
   float factor = is_down ? Floats{p.weights, p.weights_dtype}[slot] : 1.0f;
@@ -117,7 +117,10 @@ __global__ void __maxnreg__(80) decode_kernel(const Decode p) {
     ptx::wait_for_copies();
     __syncthreads();
   }
-  wait_for_previous_kernel();
+  if (is_down) {
+    wait_for_previous_kernel();
+    row.start(team);
+  }
   prepare<F>(row, m.depth, book, team, record + record_bytes<F>(m.depth), record);
   __syncthreads();
   if (p.knobs & 8) prefetch_next();

@@ -31,21 +31,43 @@ __device__ __forceinline__ void mma(float* sums, const uint32_t (&a)[4], uint32_
 
 // Data that is read once leaves L2 first, so that it displaces no tokens.
 __device__ __forceinline__ uint64_t cache_policy(bool is_read_once) {
-  uint64_t once, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return is_read_once ? once : normal;
+  uint64_t policy;
+  if (is_read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
 }
 
-// Starts to copy 16 bytes to shared memory, and the 256 around them to L2.
-__device__ __forceinline__ void copy_16(uint32_t to, const void* from, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(to),
-               "l"(from), "l"(policy)
-               : "memory");
+// These start a copy to shared memory under a predicate, which costs less than a branch.
+#define MOEKIT_COPY_IF(instruction, ...)                                        \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p " instruction ";\n}" \
+               :                                                                \
+               : "r"(to), "l"(from), "r"(int{wanted}), ##__VA_ARGS__            \
+               : "memory")
+
+__device__ __forceinline__ void copy_4_if(bool wanted, uint32_t to, const void* from) {
+  MOEKIT_COPY_IF("cp.async.ca.shared.global [%0], [%1], 4");
 }
 
-__device__ __forceinline__ void copy_4(uint32_t to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+__device__ __forceinline__ void copy_16_if(bool wanted, uint32_t to, const void* from) {
+  MOEKIT_COPY_IF("cp.async.cg.shared.global [%0], [%1], 16");
+}
+
+// Also brings the 256 bytes around them to L2.
+__device__ __forceinline__ void copy_16_if(bool wanted, uint32_t to, const void* from,
+                                           uint64_t policy) {
+  MOEKIT_COPY_IF("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %3",
+                 "l"(policy));
+}
+
+// Keeps an address in registers, where the compiler would work it out again in each iteration.
+template <typename T>
+__device__ __forceinline__ const T* pinned(const T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
 }
 
 __device__ __forceinline__ void commit_copies() {

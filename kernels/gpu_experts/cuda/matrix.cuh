@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/formats/layout.h"
+#include "kernels/gpu_experts/cuda/instructions.cuh"
 #include "kernels/gpu_moe/cuda/common.cuh"
 
 namespace moekit::gpu_experts {
@@ -79,13 +80,14 @@ struct Cursor {
   const uint8_t *strip, *first;
 
   __device__ Cursor(const Strips& m, int expert, int index, int quad, int part)
-      : strip(m.strip(expert, index)), first(strip + m.lines + part * kLineBytes + quad * 16) {}
+      : strip(pinned(m.strip(expert, index))),
+        first(pinned(strip + m.lines + part * kLineBytes + quad * 16)) {}
 
   __device__ const uint8_t* piece(int step, int i) const {
-    return first + (step * F::kLoads + i) * (4 * kLineBytes);
+    return first + (int64_t{step} * F::kLoads + i) * (4 * kLineBytes);
   }
   __device__ const uint8_t* head(int step) const {
-    return strip + F::kHeadStart + step * F::kHeadBytes;
+    return strip + F::kHeadStart + int64_t{step} * F::kHeadBytes;
   }
   __device__ const uint8_t* extras(const Strips& m, int step) const {
     return strip + m.extras + (step >> m.extras_shift) * m.extras_stride;
@@ -97,19 +99,19 @@ template <typename F>
 struct Cursor<F, true> {
   const uint8_t* first;
   const float* scales;
-  int offsets[kQuadRows];
+  uint32_t offsets[kQuadRows];
 
   __device__ Cursor(const Strips& m, int expert, int index, int quad, int part) {
     const int2 at = m.locate(index, quad * kQuadRows);
     const int64_t matrix = int64_t{expert} * m.parts + at.x;
-    first = m.data + (matrix * m.rows + at.y) * m.depth + part * 16;
+    first = pinned(m.data + (matrix * m.rows + at.y) * m.depth + part * 16);
     scales = m.scales + (matrix * ceil_div(m.rows, kFp8Block) + at.y / kFp8Block) * (m.steps / 2);
 #pragma unroll
     for (int i = 0; i < kQuadRows; ++i) offsets[i] = min(i, m.rows - 1 - at.y) * m.depth;
   }
 
   __device__ const uint8_t* piece(int step, int i) const {
-    return first + (offsets[i] + step * kDepthStep);
+    return first + offsets[i] + int64_t{step} * kDepthStep;
   }
   __device__ const uint8_t* head(int step) const {
     return reinterpret_cast<const uint8_t*>(scales + (step >> 1));

@@ -19,6 +19,11 @@ struct InputRow {
   const uint16_t* data;
   int columns;
   Dtype dtype;
+  bool is_started = false;
+  uint4 first{};
+
+  // Asks for the thread's first chunk early. Loads return in order, so it should not follow weights.
+  __device__ __forceinline__ void start(Team team) { first = load(team.thread), is_started = true; }
 
   // Values past the row's end are zero.
   __device__ __forceinline__ uint4 load(int chunk) const {
@@ -39,13 +44,11 @@ struct InputRow {
   // Calls `body(chunk, values)` in whole warps, so some lanes get chunks from `chunks` on.
   template <typename Body>
   __device__ __forceinline__ void for_each(Team team, int chunks, Body body) const {
-    uint4 bits{};
+    uint4 bits = is_started ? first : load(team.thread);
 #pragma unroll 1
-    for (int chunk = team.thread - team.threads; chunk - team.thread % kWarp < chunks;
-         chunk += team.threads) {
+    for (int chunk = team.thread; chunk - team.thread % kWarp < chunks; chunk += team.threads) {
       const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
       bits = load(chunk + team.threads);
-      if (chunk < 0) continue;
       Chunk values;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

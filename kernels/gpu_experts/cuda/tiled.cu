@@ -139,47 +139,50 @@ struct TileProduct {
   const uint64_t policy = cache_policy(p.knobs & 1);
   const uint8_t* records[kPasses];
 
-  // Calls `body(step, offset in the ring)` for each step of a stage.
-  template <typename Body>
-  __device__ __forceinline__ void for_steps(int first, int stage, Body body) const {
+  // Each of these starts the copies for the steps from `first` on, to a stage.
+  __device__ __forceinline__ void copy_weights(int first, int stage) const {
 #pragma unroll
-    for (int i = 0; i < Tile::kStageSteps; ++i) {
-      if (first + i < p.m.steps) body(first + i, stage * kStageBytes + i * Layout::kBytes);
-    }
-  }
-
-  __device__ __forceinline__ void copy_weights(int step, int offset) const {
-    const uint32_t to = ptx::shared_address(ring) + offset + own_strip;
+    for (int at = 0; at < Tile::kStageSteps; ++at) {
+      const int step = first + at;
+      const bool is_real = step < p.m.steps;
+      const uint32_t to = ptx::shared_address(ring) + offset_of(stage, at) + own_strip;
 #pragma unroll
-    for (int i = 0; i < F::kLoads; ++i) {
-      copy_16(to + Layout::piece(copy_quad, copy_part) + i * 512, cursor.piece(step, i), policy);
-    }
-    if constexpr (F::kByRows) {
-      if (part == 0) copy_4(to + Layout::kHead + lane, cursor.head(step));
-    } else if constexpr (F::kHeadBytes > 0) {
-      const bool is_extra = F::kHasExtras && lane >= 8;
-      const uint8_t* from = (is_extra ? cursor.extras(p.m, step) : cursor.head(step)) + lane % 8 * 16;
-      if (lane * 16 < Layout::kStrip - Layout::kHead) {
-        ptx::copy_16<true>(to + Layout::kHead + lane * 16, from, true);
+      for (int i = 0; i < F::kLoads; ++i) {
+        copy_16_if(is_real, to + Layout::piece(copy_quad, copy_part) + i * 512,
+                   cursor.piece(step, i), policy);
+      }
+      if constexpr (F::kByRows) {
+        copy_4_if(is_real && part == 0, to + Layout::kHead + lane, cursor.head(step));
+      } else if constexpr (F::kHeadBytes > 0) {
+        const bool is_extra = F::kHasExtras && lane >= 8;
+        const uint8_t* from = is_extra ? cursor.extras(p.m, step) : cursor.head(step);
+        copy_16_if(is_real && lane * 16 < Layout::kStrip - Layout::kHead,
+                   to + Layout::kHead + lane * 16, from + lane % 8 * 16, policy);
       }
     }
   }
 
-  __device__ __forceinline__ void copy_tokens(int step, int offset) const {
-    const uint32_t to = ptx::shared_address(ring) + offset;
+  __device__ __forceinline__ void copy_tokens(int first, int stage) const {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int token = pass * kPassTokens + threadIdx.x / 4;
-      if (token >= count) continue;
+    for (int i = 0; i < Tile::kStageSteps * kPasses; ++i) {
+      const int pass = i % kPasses, token = pass * kPassTokens + threadIdx.x / 4;
+      const int64_t step = int64_t{first} + i / kPasses;
+      const bool is_real = first + i / kPasses < p.m.steps && token < count;
+      const uint32_t to = ptx::shared_address(ring) + offset_of(stage, i / kPasses);
 #pragma unroll
       for (int run = 0; run < F::kValueBytes; ++run) {
-        ptx::copy_16(to + Layout::kValues + run * Layout::kRun + token * kRunBytes + part * 16,
-                     records[pass] + (step * F::kValueBytes + run) * kRunBytes, true);
+        copy_16_if(is_real, to + Layout::kValues + run * Layout::kRun + token * kRunBytes + part * 16,
+                   records[pass] + (step * F::kValueBytes + run) * kRunBytes);
       }
-      if (kGrouped && part == 0) {
-        ptx::copy_16(to + Layout::kGroups + token * 16, records[pass] + p.m.depth + step * 16, true);
+      if constexpr (kGrouped) {
+        copy_16_if(is_real && part == 0, to + Layout::kGroups + token * 16,
+                   records[pass] + uint32_t(p.m.depth) + step * 16);
       }
     }
+  }
+
+  static __device__ int offset_of(int stage, int step) {
+    return stage * kStageBytes + step * Layout::kBytes;
   }
 
   // The columns past `count` multiply whatever is in the ring, and are never stored.
@@ -255,11 +258,9 @@ struct TileProduct {
 
   __device__ __forceinline__ void run() {
     const int ahead = p.stages - 1;
-    const auto weights = [&](int step, int offset) { copy_weights(step, offset); };
-    const auto tokens = [&](int step, int offset) { copy_tokens(step, offset); };
     // The first weights travel while the previous kernel is still making the records.
 #pragma unroll 1
-    for (int stage = 0; stage < ahead; ++stage) for_steps(stage * Tile::kStageSteps, stage, weights);
+    for (int stage = 0; stage < ahead; ++stage) copy_weights(stage * Tile::kStageSteps, stage);
     float4 row_scales{1, 1, 1, 1};
     if constexpr (F::kRounding == Rounding::kRotated) row_scales = read<float4>(cursor.strip + quad * 16);
     wait_for_previous_kernel();
@@ -267,14 +268,13 @@ struct TileProduct {
     for (int pass = 0; pass < kPasses; ++pass) {
       const int token = pass * kPassTokens + threadIdx.x / 4;
       const int64_t record = slots[min(token, count - 1)] / p.slots_per_record;
-      records[pass] = p.records + record * record_bytes<F>(p.m.depth) + part * 16;
-      if (!kGrouped && part == 0) {
-        copy_4(ptx::shared_address(token_scales + token), records[pass] + p.m.depth * F::kValueBytes);
-      }
+      records[pass] = pinned(p.records + record * record_bytes<F>(p.m.depth) + part * 16);
+      copy_4_if(!kGrouped && part == 0, ptx::shared_address(token_scales + token),
+                records[pass] + p.m.depth * F::kValueBytes);
     }
 #pragma unroll 1
     for (int stage = 0; stage < ahead; ++stage) {
-      for_steps(stage * Tile::kStageSteps, stage, tokens);
+      copy_tokens(stage * Tile::kStageSteps, stage);
       commit_copies();
     }
 
@@ -287,10 +287,13 @@ struct TileProduct {
       if (ahead == 3) wait_for_commits<2>();
       if (ahead >= 4) wait_for_commits<3>();
       __syncthreads();
-      for_steps(first + ahead * Tile::kStageSteps, free_stage, weights);
-      for_steps(first + ahead * Tile::kStageSteps, free_stage, tokens);
+      copy_weights(first + ahead * Tile::kStageSteps, free_stage);
+      copy_tokens(first + ahead * Tile::kStageSteps, free_stage);
       commit_copies();
-      for_steps(first, stage, [&](int, int offset) { multiply(offset, sums); });
+#pragma unroll
+      for (int i = 0; i < Tile::kStageSteps; ++i) {
+        if (i == 0 || first + i < p.m.steps) multiply(offset_of(stage, i), sums);
+      }
       free_stage = stage;
       stage = stage == ahead ? 0 : stage + 1;
     }

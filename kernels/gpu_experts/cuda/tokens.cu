@@ -33,20 +33,19 @@ __global__ void __launch_bounds__(kMaxPrepareThreads, 3) prepare_kernel(const Pr
   extern __shared__ uint4 work[];
   __shared__ Codebook book;
   const int64_t index = blockIdx.x;
-  const InputRow row{p.input + index * p.stride, p.columns, p.dtype};
+  const Team team{int(threadIdx.x), int(blockDim.x)};
+  InputRow row{p.input + index * p.stride, p.columns, p.dtype};
   if constexpr (F::kRounding == Rounding::kRotated) copy_codebook(book);
   // The products read the routing before they wait, so the layer's first kernel holds them back.
   if (!p.expert_ids) wait_for_previous_kernel();
   allow_next_kernel();
   const bool is_skipped = p.expert_ids && Ids{p.expert_ids, p.id_bytes, p.experts}[index] == p.experts;
-  if (!p.expert_ids && threadIdx.x * kChunk < p.columns) {
-    ptx::prefetch_to_l2(row.data + threadIdx.x * kChunk);
-  }
+  wait_for_previous_kernel();
+  if (is_skipped) return ptx::wait_for_copies();
+  row.start(team);
   ptx::wait_for_copies();
   __syncthreads();
-  wait_for_previous_kernel();
-  if (is_skipped) return;
-  prepare<F>(row, p.depth, book, {int(threadIdx.x), int(blockDim.x)},
+  prepare<F>(row, p.depth, book, team,
              reinterpret_cast<uint8_t*>(work), p.records + index * record_bytes<F>(p.depth));
 }
 
