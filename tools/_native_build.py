@@ -45,6 +45,13 @@ def find_packages(kind: str) -> dict[Path, Spec]:
     return {package: values[kind] for package, values in sorted(found.items()) if kind in values}
 
 
+def _nvcc_release(nvcc: str) -> tuple[int, ...]:
+    """The major and minor version, or nothing if nvcc does not report them."""
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False)
+    found = re.search(r"release (\d+)\.(\d+)", banner.stdout)
+    return tuple(map(int, found.groups())) if found else ()
+
+
 def find_nvcc() -> str | None:
     named = os.environ.get("MOEKIT_NVCC")
     if named == "none":
@@ -144,25 +151,25 @@ class Build:
     def nvcc_obstacle(self, nvcc: str) -> str | None:
         """Why this nvcc cannot build the CUDA libraries. repositories.bzl asks the same."""
         try:
-            banner, trial = (
-                subprocess.run(command, capture_output=True, text=True, check=False)
-                for command in ([nvcc, "--version"], self._nvcc(nvcc) + self._flags["NVCC_TRIAL"])
-            )
+            release = _nvcc_release(nvcc)
+            command = self._nvcc(nvcc) + self._flags["NVCC_TRIAL"]
+            trial = subprocess.run(command, capture_output=True, text=True, check=False)
         except OSError as error:
             return f"cannot be run: {error.strerror}"
         major, minor = self._flags["OLDEST_NVCC"]
-        if not (release := re.search(r"release (\d+)\.(\d+)", banner.stdout)):
+        if not release:
             return "does not report its version"
-        if (int(release[1]), int(release[2])) < (major, minor):
-            return f"is {release[0]}, and moekit needs {major}.{minor} or later"
+        if release < (major, minor):
+            return f"is release {release[0]}.{release[1]}, and moekit needs {major}.{minor} or later"
         if trial.returncode:
             return f"fails on an empty file: {' '.join(trial.stderr.split())}"
         return None
 
     def add_cuda_library(self, package: Path, spec: Spec, nvcc: str, destination: Path) -> None:
-        command = self._nvcc(nvcc)
+        command, release = self._nvcc(nvcc), _nvcc_release(nvcc)
         for arch in spec.get("archs", self._flags["CUDA_ARCHS"]):
-            command.append(f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}")
+            if release >= self._flags["FIRST_NVCC_FOR_ARCH"].get(arch, ()):
+                command.append(f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}")
         compiler = [*command, *self._flags["NVCC_COPTS"], *spec.get("copts", [])]
         objects = [self._compile(package / source, compiler, ".cuda.o") for source in spec["srcs"]]
         linker = [*command, *self._flags["NVCC_LINKOPTS"]]

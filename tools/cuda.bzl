@@ -1,7 +1,7 @@
 """A shared library built by nvcc."""
 
 load("@moekit_cuda//:nvcc.bzl", "NVCC", "NVCC_RELEASE")
-load(":flags.bzl", "CUDA_ARCHS", "NVCC_COPTS", "NVCC_LINKOPTS")
+load(":flags.bzl", "CUDA_ARCHS", "FIRST_NVCC_FOR_ARCH", "NVCC_COPTS", "NVCC_LINKOPTS")
 
 _FIRST_NVCC_WITH_SEED = (12, 9)
 
@@ -10,7 +10,8 @@ def _gencode(arch):
 
 def _nvcc_library_impl(ctx):
     host_compiler = ctx.toolchains["@bazel_tools//tools/cpp:toolchain_type"].cc.compiler_executable
-    common = ["-ccbin=" + host_compiler] + [_gencode(arch) for arch in ctx.attr.archs]
+    archs = [arch for arch in ctx.attr.archs if NVCC_RELEASE >= FIRST_NVCC_FOR_ARCH.get(arch, (0, 0))]
+    common = ["-ccbin=" + host_compiler] + [_gencode(arch) for arch in archs]
     headers = depset(
         ctx.files.hdrs,
         transitive = [dep[CcInfo].compilation_context.headers for dep in ctx.attr.deps],

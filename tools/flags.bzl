@@ -15,6 +15,9 @@ LINKOPTS = ["-Wl,--gc-sections", "-lpthread", "-ldl"]
 # The first with cudaGetDriverEntryPointByVersion. With an older one, CUDA is left out.
 OLDEST_NVCC = (12, 5)
 
+# An nvcc that is older than this leaves the architecture out, and such a GPU runs the PTX.
+FIRST_NVCC_FOR_ARCH = {"sm_120": (12, 8)}
+
 # Preprocessing an empty file fails at once if nvcc refuses the C++ compiler or lacks its headers.
 NVCC_TRIAL = ["-E", "-x", "cu", "/dev/null"]
 

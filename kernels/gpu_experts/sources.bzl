@@ -13,7 +13,7 @@ CUDA = {
         "//kernels/gpu_moe:cuda_headers",
     ],
     # sm_86 runs sm_80's machine code, and every sm_90 GPU runs sm_90a's.
-    "archs": ["sm_80", "sm_89", "sm_90a", "compute_90"],
+    "archs": ["sm_80", "sm_89", "sm_90a", "sm_120", "compute_89"],
     # Each pass sees some constants of the others as unused.
     "copts": ["-diag-suppress=177"],
 }

@@ -12,7 +12,8 @@ from moekit.kernels.gpu_experts._weights import Matrix
 
 PATH = Path(__file__).parents[1] / "libgpu_experts.so"
 # As in matrix.cuh.
-FORMAT_CODES = {FP8: -1} | {name: row.code for name, row in WEIGHT_FORMATS.items()}
+FP8_BY_FP8 = "fp8 by fp8"
+FORMAT_CODES = {FP8: -1, FP8_BY_FP8: -2} | {name: row.code for name, row in WEIGHT_FORMATS.items()}
 _CUSTOM = " ".join(CUSTOM_FIELDS)
 
 
@@ -24,7 +25,7 @@ class _Matrix(ctypes.Structure):
 
 LIBRARY = Library(
     PATH,
-    sizes=fields(ints="format columns record work"),
+    sizes=fields(ints="format columns record work arch"),
     prepare=fields("input expert_ids records",
         ints="dtype format rows columns stride id_bytes experts threads"),
     combine=fields("rows expert_ids weights out",
@@ -41,9 +42,9 @@ LIBRARY = Library(
 _pack = struct.Struct("3P5i16b").pack
 
 
-def matrix_bytes(m: Matrix) -> bytes:
+def matrix_bytes(m: Matrix, format: str) -> bytes:
     return _pack(
-        m.data.data_ptr(), address(m.scales), address(m.bias), FORMAT_CODES[m.format], m.rows,
+        m.data.data_ptr(), address(m.scales), address(m.bias), FORMAT_CODES[format], m.rows,
         m.columns, m.parts, DTYPE_CODES[m.scale_type], *(m.table or bytes(16)),
     )  # fmt: skip
 
@@ -59,6 +60,12 @@ class RowSizes(NamedTuple):
 def row_sizes(format: str, columns: int, device: int) -> RowSizes:
     sizes = LIBRARY.query("sizes", device, format=FORMAT_CODES[format], columns=columns)
     return RowSizes(sizes.record, sizes.work)
+
+
+@functools.cache
+def has_fp8_mma(device: int) -> bool:
+    """Hopper has the instruction, but runs it by converting both operands to float16."""
+    return LIBRARY.query("sizes", device, format=FORMAT_CODES[FP8]).arch not in (80, 90)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.base.cuda.library import address
-from moekit.kernels.formats import DTYPE_CODES
+from moekit.kernels.formats import DTYPE_CODES, FP8
 from moekit.kernels.gpu_experts._weights import STRIP_ROWS, Matrix, Weights
 from moekit.kernels.gpu_experts.cuda import _library
 from moekit.kernels.gpu_experts.cuda._library import FORMAT_CODES, LIBRARY, matrix_bytes, row_sizes
@@ -21,7 +21,7 @@ _NARROW_TILE, _WIDE_TILE = 32, 128
 
 K = types.SimpleNamespace(
     decode_slots=16, up_warps=8, down_warps=16, splits=0, decode=1 + 2 + 8, unsorted=512,
-    wide_from=40, stages=3, wide_stages=4, tiled=1, prepare_chunks=0,
+    wide_from=40, stages=3, wide_stages=4, tiled=1, prepare_chunks=0, e4m3=0,
 )  # fmt: skip
 
 
@@ -79,12 +79,12 @@ def _decode(weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, o
         **activation_fields(weights.activation),
     )  # fmt: skip
     launch(
-        matrix=matrix_bytes(gate_up), input=x.data_ptr(), input_dtype=DTYPE_CODES[x.dtype],
+        matrix=matrix_bytes(gate_up, gate_up.format), input=x.data_ptr(), input_dtype=DTYPE_CODES[x.dtype],
         weights=0, output=hidden.data_ptr(), output_dtype=DTYPE_CODES[hidden.dtype],
-        next=down.data.data_ptr(), next_bytes=down.data.stride(0), team_warps=K.up_warps, splits=1,
+        next=down.data.data_ptr(), next_bytes=down.data.nbytes // weights.num_experts, team_warps=K.up_warps, splits=1,
     )  # fmt: skip
     launch(
-        matrix=matrix_bytes(down), input=hidden.data_ptr(), input_dtype=DTYPE_CODES[hidden.dtype],
+        matrix=matrix_bytes(down, down.format), input=hidden.data_ptr(), input_dtype=DTYPE_CODES[hidden.dtype],
         weights=routing_weights.data_ptr(), output=out.data_ptr(),
         output_dtype=DTYPE_CODES[out.dtype], next=0, next_bytes=0,
         team_warps=max(1, K.down_warps // top_k),
@@ -100,18 +100,20 @@ def _tiled(weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, ou
     routing = {"id_bytes": ids.itemsize, "experts": experts}
 
     def multiply(m: Matrix, rows: Tensor, is_first: bool) -> Tensor:
-        size = row_sizes(m.format, m.columns, device).record
+        by_fp8 = is_wide and m.format == FP8 and (K.e4m3 or _library.has_fp8_mma(device))
+        format = _library.FP8_BY_FP8 if by_fp8 else m.format
+        size = row_sizes(format, m.columns, device).record
         records = rows.new_empty(len(rows), size, dtype=torch.uint8)
         chunks = K.prepare_chunks or (1 if len(rows) <= 512 else 3)
         LIBRARY.call(
             "prepare", device, input=rows.data_ptr(), expert_ids=0 if is_first else ids.data_ptr(),
-            records=records.data_ptr(), dtype=DTYPE_CODES[rows.dtype], format=FORMAT_CODES[m.format],
+            records=records.data_ptr(), dtype=DTYPE_CODES[rows.dtype], format=FORMAT_CODES[format],
             rows=len(rows), columns=m.columns, stride=rows.shape[1], **routing,
             threads=32 * min(16, -(-m.depth // (256 * chunks))),
         )  # fmt: skip
         product = rows.new_empty(slots, _outputs(m), dtype=torch.bfloat16)
         LIBRARY.call(
-            "tiled", device, matrix=matrix_bytes(m), records=records.data_ptr(),
+            "tiled", device, matrix=matrix_bytes(m, format), records=records.data_ptr(),
             expert_ids=ids.data_ptr(), table=address(table), output=product.data_ptr(),
             is_activated=is_first, slots=slots, slots_per_record=top_k if is_first else 1,
             tile_tokens=_WIDE_TILE if is_wide else _NARROW_TILE,

@@ -181,7 +181,7 @@ void DecodeCall::run(int, cudaStream_t stream) const {
   const Gate gate{activation, {scale, gate_limit, up_limit, up_offset, gate_cap, up_cap}};
   const int teams = weights ? top_k : 1, units = tokens * top_k / teams;
   with_format(m.format, [&](auto tag) {
-    using F = decltype(tag);
+    using F = std::conditional_t<decltype(tag)::kByRows, Fp8, decltype(tag)>;
     launch_early(decode_kernel<F>, int64_t{units} * m.strips * splits, teams * team_warps * kWarp,
                  teams * (record_bytes<F>(m.depth) + work_bytes<F>(m.depth)), stream,
                  Decode{*this, m, gate}, kSharedPercent);

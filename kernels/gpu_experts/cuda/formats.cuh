@@ -22,6 +22,7 @@ enum class Rounding {
   kRotated,  // to int8 after the rotation, with one scale
   kGroups,   // to int8, with a scale for each 32
   kHalves,   // to float16, with one scale
+  kE4m3,     // to e4m3, with one scale
 };
 
 // Which of a step's 64 columns a lane has, in the order of its bytes.
@@ -339,10 +340,45 @@ struct Fp8 {
   }
 };
 
+// The FP8 tensor cores are twice as fast, which is worth the tokens' rounding if there are many.
+struct Fp8ByFp8 : Fp8 {
+  static constexpr Rounding kRounding = Rounding::kE4m3;
+  static constexpr int kValueBytes = 1;
+  struct Fragments : ByteFragments {
+    float scale;
+  };
+
+  static __device__ __forceinline__ Fragments decode(const WeightStep<Fp8ByFp8>& step, const Strips&,
+                                                     const Codebook&, int) {
+    Fragments weights;
+#pragma unroll
+    for (int row = 0; row < kQuadRows; ++row) {
+      weights.set(0, row, {step.pieces[row].x, step.pieces[row].y});
+      weights.set(1, row, {step.pieces[row].z, step.pieces[row].w});
+    }
+    weights.scale = step.head;
+    return weights;
+  }
+
+  static __device__ __forceinline__ void multiply(const Fragments& weights,
+                                                  const TokenStep<Fp8ByFp8>& token, float (&sums)[8]) {
+    float products[8] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int half = i / 2;
+      mma_e4m3(products + i % 2 * 4, weights.a[half][i % 2], word_of(token.values[0], 2 * half),
+               word_of(token.values[0], 2 * half + 1));
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] = fmaf(products[i], weights.scale, sums[i]);
+  }
+};
+
 // Calls `body` with a value of the struct above that reads `format`.
 template <typename Body>
 void with_format(int format, Body body) {
   if (format == kFp8) return body(Fp8{});
+  if (format == kFp8ByFp8) return body(Fp8ByFp8{});
   switch (Format(format)) {
     case Format::kInt8:
       return body(Int8{});

@@ -29,6 +29,28 @@ __device__ __forceinline__ void mma(float* sums, const uint32_t (&a)[4], uint32_
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// sums[16, 8] += a[16, 32] * b[32, 8], of e4m3. Ampere does not have it.
+__device__ __forceinline__ void mma_e4m3(float* sums, const uint32_t (&a)[4], uint32_t b0,
+                                         uint32_t b1) {
+#if __CUDA_ARCH__ >= 890
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  __trap();
+#endif
+}
+
+// Rounds to the nearest finite e4m3. Ampere does not have it.
+__device__ __forceinline__ uint32_t pack_e4m3(float low, float high) {
+  uint16_t pair = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#endif
+  return pair;
+}
+
 // Data that is read once leaves L2 first, so that it displaces no tokens.
 __device__ __forceinline__ uint64_t cache_policy(bool is_read_once) {
   uint64_t policy;

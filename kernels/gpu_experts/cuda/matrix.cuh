@@ -11,7 +11,8 @@
 
 namespace moekit::gpu_experts {
 
-constexpr int kFp8 = -1;  // In place of a `Format`.
+// These stand in place of a `Format`. The second is the same weights, times e4m3 tokens.
+constexpr int kFp8 = -1, kFp8ByFp8 = -2;
 constexpr int kFp8Block = 128;
 constexpr int kQuadRows = 4;
 constexpr int kQuads = kStripRows / kQuadRows;
@@ -33,7 +34,7 @@ struct Matrix {
 #define MOEKIT_EXPORT_EXPANDED(...) MOEKIT_EXPORT(__VA_ARGS__)
 
 static int depth_of(int format, int columns) {
-  return round_up(columns, format == kFp8 ? kFp8Block : kDepthStep);
+  return round_up(columns, format < 0 ? kFp8Block : kDepthStep);
 }
 
 struct Strips : Matrix {
@@ -47,15 +48,12 @@ struct Strips : Matrix {
         depth(depth_of(format, columns)),
         steps(depth / kDepthStep),
         strips(ceil_div(rows * parts, kStripRows)),
-        strip_bytes(format == kFp8 ? 0 : moekit::strip_bytes(Format(format), depth)),
-        lines(format == kFp8 ? 0 : lines_offset(Format(format), depth)),
+        strip_bytes(format < 0 ? 0 : moekit::strip_bytes(Format(format), depth)),
+        lines(format < 0 ? 0 : lines_offset(Format(format), depth)),
         extras(extras_offset(depth)),
         extras_shift(Format(format) == Format::kGroup4K ? 2 : 0),
         extras_stride(Format(format) == Format::kGroup4Zero ? 64 : 128) {}
 
-  __host__ __device__ int64_t expert_bytes() const {
-    return format == kFp8 ? int64_t{parts} * rows * depth : int64_t{strips} * strip_bytes;
-  }
   __device__ const uint8_t* strip(int expert, int index) const {
     return data + (int64_t{expert} * strips + index) * strip_bytes;
   }

@@ -342,7 +342,9 @@ void TiledCall::run(int, cudaStream_t stream) const {
   const Tiled p{*this, Strips(matrix), gate, table ? Routing(table, slots, experts) : Routing{}};
   with_format(matrix.format, [&](auto tag) {
     using F = decltype(tag);
-    tile_tokens == Wide::kTokens ? launch_tiles<F, Wide>(p, stream) : launch_tiles<F, Narrow>(p, stream);
+    if (tile_tokens == Wide::kTokens) return launch_tiles<F, Wide>(p, stream);
+    if constexpr (!std::is_same_v<F, Fp8ByFp8>) return launch_tiles<F, Narrow>(p, stream);
+    throw std::runtime_error("e4m3 tokens need wide tiles");
   });
 }
 

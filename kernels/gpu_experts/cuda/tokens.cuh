@@ -121,15 +121,21 @@ __device__ __forceinline__ void prepare(InputRow row, int depth, const Codebook&
     if (team.thread == 0) *scales = whole.scale;
   } else {
     row.for_each(team, chunks, [&](int, Chunk& values) { bits = largest_bits(values, bits); });
-    // A power of two scales the values exactly. They end below 2^15.
-    bits = team_max(bits, team, by_warp);
-    const Scale whole(bits & 0x7f800000, 16384);
+    // A power of two adds no rounding of its own. The values end below twice the limit.
+    constexpr bool kToHalves = F::kRounding == Rounding::kHalves;
+    const Scale whole(team_max(bits, team, by_warp) & 0x7f800000, kToHalves ? 16384 : 128);
     row.for_each(team, chunks, [&](int chunk, Chunk& v) {
+      if (chunk >= chunks) return;
       const auto two = [&](int i) {
-        return pack<half>(v[i] * whole.inverse, v[i + 1] * whole.inverse);
+        const float low = v[i] * whole.inverse, high = v[i + 1] * whole.inverse;
+        return kToHalves ? pack<half>(low, high) : pack_e4m3(low, high);
       };
-      const int place = chunk % kStepChunks, at = chunk - place + place % 2 * 4 + place / 2;
-      if (chunk < chunks) reinterpret_cast<uint4*>(record)[at] = {two(0), two(2), two(4), two(6)};
+      if constexpr (kToHalves) {
+        const int place = chunk % kStepChunks, at = chunk - place + place % 2 * 4 + place / 2;
+        reinterpret_cast<uint4*>(record)[at] = {two(0), two(2), two(4), two(6)};
+      } else {
+        reinterpret_cast<uint2*>(record)[chunk] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
+      }
     });
     if (team.thread == 0) *scales = whole.scale;
   }
