@@ -11,8 +11,7 @@ from moekit.kernels.formats import DTYPE_CODES, FP8
 from moekit.kernels.gpu_experts._weights import STRIP_ROWS, Matrix, Weights
 from moekit.kernels.gpu_experts.cuda import _library
 from moekit.kernels.gpu_experts.cuda._library import FORMAT_CODES, LIBRARY, matrix_bytes, row_sizes
-from moekit.kernels.gpu_moe import _routing
-from moekit.kernels.gpu_moe.cuda._library import activation_fields
+from moekit.kernels.gpu_moe.shared import activation_fields, sort
 
 # As in launch.cuh, decode.cu and tiled.cu.
 _MAX_SHARED_BYTES = 96 * 1024
@@ -95,7 +94,7 @@ def _decode(weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, o
 def _tiled(weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, out: Tensor) -> None:
     (tokens, top_k), experts, device = ids.shape, weights.num_experts, x.get_device()
     slots = tokens * top_k
-    table = _routing.sort(ids, experts).table if slots > K.unsorted else None
+    table = sort(ids, experts).table if slots > K.unsorted else None
     is_wide = slots > K.wide_from * experts
     routing = {"id_bytes": ids.itemsize, "experts": experts}
 
