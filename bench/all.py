@@ -34,6 +34,7 @@ _RUNS = (
     "gpu_moe --mode=sync-probe",
     "gpu_moe --mode=dispatch",
     "gpu_moe --mode=layer",
+    "gpu_moe --quant_mode=bf16,fp8,int4",
     "sparse_kv --device=cpu",
     "sparse_kv --device=cuda",
     "all_reduce --mode=sweep",

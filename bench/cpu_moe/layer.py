@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from moekit.bench.cpu_moe.groups import grouped_experts
 from moekit.bench.harness import display
+from moekit.bench.harness.groups import grouped_experts
 from moekit.bench.harness.workload import Batch
 from moekit.bench.peers.engine import Call, Engine, Setup, poisoned_like
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool, Tiling

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from moekit._machine import require_memory
-from moekit.bench.gpu_moe.problem import Case, Inputs, Layer, Step, judge
+from moekit.bench.gpu_moe.problem import PEER_SLACK, Case, Inputs, Layer, Step, judge
 from moekit.bench.harness import ceilings, display, tables
 from moekit.bench.harness.runner import OUT_OF_MEMORY, Implementation, Runner, Verdict
 from moekit.bench.harness.schema import OURS, Record
@@ -32,8 +32,6 @@ IMPLEMENTATIONS = tuple(_LAYERS)
 PASSES = ("forward", "train")
 
 _RUN_ON_CPU = ("masked", "sorted", "moekit")
-# The peers round every intermediate, and some add in 16 bits.
-_PEER_SLACK = 3.0
 _WAITS = "waits for the GPU, so it cannot be captured"
 
 
@@ -94,7 +92,7 @@ def _implementations(
             settings["tuning"] = liger.configure(case.shape, search=options.liger_search)
             if settings["tuning"] == "searched":
                 display.note("Liger is tuning itself, which takes minutes for a new shape.")
-        slack = 1.0 if name.startswith(OURS) else _PEER_SLACK
+        slack = 1.0 if name.startswith(OURS) else PEER_SLACK
         verdict = judge(step(), reference, case.dtype, slack)
         costs = {} if on_cpu else step.footprint()
         waits = _WAITS if options.cuda_graph and costs["syncs"] else None

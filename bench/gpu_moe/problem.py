@@ -16,6 +16,8 @@ from moekit.golden.gpu_moe import tolerance
 
 Layer = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
+# The peers round every intermediate, and some add in 16 bits.
+PEER_SLACK = 3.0
 _GRADIENTS = ("d_x", "d_gate_up", "d_down", "d_routing_weights")
 _SAMPLED_ROWS = 64
 _CHUNK_ELEMENTS = 2**26
@@ -127,14 +129,14 @@ def judge(
     for name, expected in reference.items():
         base = tolerance(name, dtype)
         limit = Tolerance(slack * base.row, slack * base.element, base.floor)
-        comparison = _compare_worst_rows(results[name], expected, limit, dtype)
+        comparison = compare_worst_rows(results[name], expected, limit, dtype)
         if not comparison:
             return Verdict(comparison.row_error, f"{name}: {comparison}")
         worst = max(worst, comparison.row_error)
     return Verdict(worst)
 
 
-def _compare_worst_rows(
+def compare_worst_rows(
     actual: Tensor, expected: Tensor, limit: Tolerance, dtype: torch.dtype
 ) -> Comparison:
     """The rule runs on the host, too slowly for gigabytes, so the device picks the rows to judge.

@@ -23,6 +23,10 @@ _SHORTLIST, _SHORTLIST_MARGIN = 2, 1.15
 _LARGE_SPREAD = 0.25
 
 
+class Unavailable(Exception):
+    """An implementation cannot run here. The message is the reason that its row gives."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     """What a check found. `problem` makes a result wrong, and `obstacle` has it skipped."""
@@ -120,6 +124,8 @@ class Runner:
         """The reason to skip an implementation that raised `error`. A fault of ours is raised."""
         if isinstance(error, torch.OutOfMemoryError):
             return OUT_OF_MEMORY
+        if isinstance(error, Unavailable):
+            return str(error)
         if item.name.startswith(OURS):
             raise error
         return f"failed: {type(error).__name__}: " + str(error).partition("\n")[0]

@@ -15,6 +15,7 @@ from moekit.bench.harness import options
 from moekit.bench.harness.devices import Device
 from moekit.bench.harness.runner import Runner
 from moekit.bench.harness.timing import Schedule
+from moekit.bench.peers import vllm_files
 from moekit.bench.sparse_kv.cases import PEERS, Cases
 from moekit.bench.sparse_kv.workload import DTYPES, FRONT, NAMED, NEAR, Size, Workload
 
@@ -35,8 +36,11 @@ _SLOTS = flags.DEFINE_integer("slots", 16, "Blocks that each query reads.", FRON
 _DTYPE = flags.DEFINE_enum("dtype", "fp16", list(DTYPES), "The sweep's element type.")
 _HEADS = flags.DEFINE_list("heads", "16,128", "Query heads of the attention.")
 _PEERS = flags.DEFINE_list(
-    "peers", "eager,compiled", "torch eager or compiled, moekit's portable triton kernel, or none."
+    "peers",
+    "eager,compiled,flashmla",
+    "torch eager or compiled, flashmla, moekit's portable triton kernel, or none.",
 )
+_VLLM = flags.DEFINE_string("vllm", None, vllm_files.HELP)
 _THREADS = flags.DEFINE_integer("threads", None, "CPU threads, for moekit and torch alike.", 1)
 _CUDA_GRAPH = flags.DEFINE_bool("cuda_graph", True, "On a GPU, time replays of a CUDA graph.")
 _schedule = options.define_schedule(
@@ -80,7 +84,8 @@ def main(argv: list[str]) -> None:
     sizes = _sizes(device.device, max(heads) if "attention" in ops else 0)
     pool = _pool() if device.is_cpu else None
     runner = Runner("sparse_kv", _output(), _schedule(), device)
-    cases = Cases(runner, options.any_of(_PEERS, PEERS), pool, _CUDA_GRAPH.value)
+    peers, vllm = options.any_of(_PEERS, PEERS), vllm_files.find(_VLLM.value)
+    cases = Cases(runner, peers, pool, _CUDA_GRAPH.value, vllm)
     for size in sizes:
         workload = Workload.make(size, device.device)
         if "gather" in ops:

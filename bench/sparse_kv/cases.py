@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +13,7 @@ from moekit.bench.harness.runner import Implementation, Runner, Verdict
 from moekit.bench.harness.schema import COPY, OURS, Record, peak_name
 from moekit.bench.harness.tables import column, kernel_us
 from moekit.bench.harness.timing import TimedCall
-from moekit.bench.peers import torch_kv
+from moekit.bench.peers import flash_mla, torch_kv
 from moekit.bench.sparse_kv.workload import LAYOUT, RANK, ROPE, Workload
 from moekit.golden import sparse_kv as golden
 from moekit.golden.compare import EXACT, compare
@@ -21,7 +22,7 @@ from moekit.kernels import select_kv, selected_attention
 if TYPE_CHECKING:
     from moekit.kernels import CpuPool
 
-PEERS = ("eager", "compiled", "triton")
+PEERS = ("eager", "compiled", "flashmla", "triton")
 # With keys uniform in [-1, 1], this gives scores a deviation of about 1.
 _QUERY_DEVIATION = 1.75
 # torch's products return scores in 16 bits. Those that carry the weight are about this large.
@@ -34,9 +35,14 @@ class Cases:
     """`gather` and `attention` each run one case, and print its table."""
 
     def __init__(
-        self, runner: Runner, peers: Collection[str], pool: "CpuPool | None", cuda_graph: bool
+        self,
+        runner: Runner,
+        peers: Collection[str],
+        pool: "CpuPool | None",
+        cuda_graph: bool,
+        vllm: Path | None = None,
     ) -> None:
-        self._runner, self._peers, self._pool = runner, peers, pool
+        self._runner, self._peers, self._pool, self._vllm = runner, peers, pool, vllm
         self._settings = {"threads": pool.threads} if pool else {"cuda_graph": cuda_graph}
         self._copy, self._peak = ceilings.copy(runner.device), []
         if not runner.device.is_cpu:
@@ -81,6 +87,9 @@ class Cases:
         calls: dict[str, Callable[[], Any]] = {OURS: fused}
         if "triton" in self._peers and q.is_cuda:
             calls[f"{OURS} triton"] = functools.partial(fused, backend="triton")
+        if "flashmla" in self._peers and q.is_cuda:
+            keys = select_kv(*workload.tensors, **LAYOUT)[0]
+            calls["FlashMLA"] = flash_mla.bind(self._vllm, q, keys, RANK)
         for name, function in self._torch(torch_kv.ATTENTIONS, "matmul on k"):
             calls[f"gather + {name}"] = functools.partial(after_gather, function)
         nbytes = workload.read_bytes + q.nbytes + batch * heads * RANK * q.itemsize

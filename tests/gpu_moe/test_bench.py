@@ -12,9 +12,11 @@ from moekit.bench.gpu_moe import layer
 from moekit.bench.gpu_moe.__main__ import main
 from moekit.bench.peers import torch_moe
 from moekit.golden import loader
+from moekit.kernels import GpuExperts
 from tests.gpu_moe.layers import assert_right, to_tensors, train
 
 TINY = "--device=cpu --hidden_size=64 --batch_size=2 --seq_len=150 --top_k=2 --warmup=0 --reps=1"
+SMALL = f"{TINY} --hidden_size=128 --intermediate_size=128 --experts=5 --rounds=1"
 
 
 @pytest.fixture
@@ -97,3 +99,55 @@ def test_dispatch_mode(bench):
     assert status == 0
     assert [record["status"] for record in records] == ["ok"] * 6
     assert (records[0]["case"]["num_experts"], records[0]["case"]["hidden_size"]) == (32, 64)
+
+
+def replace_kernels(monkeypatch, lost_token=None):
+    """GpuExperts then runs the masked loop on its own weights, which needs no GPU."""
+
+    def call(layer, x, ids, weights, out=None):
+        triples = map(layer.dequantize, range(layer.num_experts))
+        gate, up, down = map(torch.stack, zip(*triples, strict=True))
+        y = torch_moe.masked(x.float(), torch.cat([gate, up], 1), down, ids, weights.float())
+        if lost_token is not None:
+            y[lost_token] = 0
+        return y.to(x.dtype) if out is None else out.copy_(y)
+
+    monkeypatch.setattr(GpuExperts, "__call__", call)
+
+
+def test_formats_are_checked_and_timed_and_missing_peers_say_why(bench, monkeypatch):
+    replace_kernels(monkeypatch)
+    formats = ["bf16", "fp8", "int4", "group4"]
+    chosen = f"--quant_mode={','.join(formats)} --implementations=moekit,vllm,marlin"
+    status, records = bench(f"{SMALL} {chosen} --tokens=1,40")
+    assert status == 0
+    ours = {(r["case"]["quant_mode"], r["case"]["tokens"]): r for r in records if "bytes" in r}
+    assert list(ours) == [(format, tokens) for format in formats for tokens in (1, 40)]
+    expert = 3 * 128 * 128
+    assert [ours["bf16", tokens]["bytes"] for tokens in (1, 40)] == [2 * 2 * expert, 5 * 2 * expert]
+    assert ours["fp8", 1]["bytes"] == 2 * (expert + 3 * 4)
+    assert ours["group4", 1]["bytes"] == 2 * expert * 4.5 / 8
+    skipped = {(r["implementation"], r["reason"]) for r in records if "bytes" not in r}
+    assert skipped == {("vllm", "needs a GPU"), ("marlin", "needs a GPU")}
+
+
+def test_a_quantised_layer_that_loses_a_token_gets_no_time(bench, monkeypatch):
+    replace_kernels(monkeypatch, lost_token=101)
+    status, (record,) = bench(f"{SMALL} --quant_mode=fp8 --implementations=moekit --tokens=200")
+    assert (status, record["status"], "median_us" in record) == (1, "wrong", False)
+    assert "in row [101]" in record["reason"]
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--quant_mode=int3",
+        "--mode=dispatch",
+        "--passes=train",
+        "--implementations=liger",
+        "--implementations=marlin",
+        f"--tokens={10**12}",
+    ],
+)
+def test_bad_flags_with_quant_mode(bench, flag):
+    assert bench(f"{SMALL} --quant_mode=fp8 {flag}") == (2, [])

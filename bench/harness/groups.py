@@ -9,8 +9,15 @@ import torch
 
 from moekit._cli import UsageError
 from moekit.bench.harness.workload import LayerWeights
-from moekit.kernels.cpu_moe import Group4, Group4K, Group4Offset, Group4Zero
-from moekit.kernels.formats.group4 import GROUP_SIZE, SCALE_BLOCK, GroupMatrix
+from moekit.kernels.formats.group4 import (
+    GROUP_SIZE,
+    SCALE_BLOCK,
+    Group4,
+    Group4K,
+    Group4Offset,
+    Group4Zero,
+    GroupMatrix,
+)
 
 _LARGEST_MULTIPLE = 63
 
