@@ -11,7 +11,7 @@ from transformers.utils.logging import tqdm
 
 from moekit.kernels.checkpoints import CheckpointError, read_json, warn_of_growth
 from moekit.kernels.cpu_moe import CpuPool, default_pool
-from moekit.kernels.models import native
+from moekit.kernels.models import native, offload
 from moekit.kernels.models._architectures import drop_matrices, install_experts, replaced_parameters
 from moekit.kernels.models._checkpoint import Checkpoint, PathLike, check_format, open_checkpoint
 from moekit.kernels.models._dense import (
@@ -22,7 +22,7 @@ from moekit.kernels.models._dense import (
 )
 from moekit.kernels.models._linear import narrow_linears
 from moekit.kernels.models._methods import replace_methods
-from moekit.kernels.models._module import PackedExperts
+from moekit.kernels.models._module import PackedExperts, join_layers
 from moekit.kernels.models._multimodal import left_out, text_only
 from moekit.kernels.models._placement import place
 
@@ -40,6 +40,7 @@ def load_model(
     gguf_file: PathLike | None = None,
     gpu_experts: Any = 0,
     routing_counts: Any = None,
+    stream_experts: float | str = "auto",
     pool: CpuPool | None = None,
     revision: str | None = None,
     attn_implementation: str | None = None,
@@ -64,6 +65,8 @@ def load_model(
         gpu_experts: How many experts of each layer live on the GPU, or a bool mask of shape
             [experts] or [expert layers, experts].
         routing_counts: From `count_routing`. It puts the busiest experts on the GPU.
+        stream_experts: The share of the CPU's experts that a long prompt copies to the GPU and runs
+            there, from 0 to 1. "auto" chooses it from the prompt's length and measured rates.
         pool: The threads that run the CPU's experts.
         revision: The branch, tag or commit of a model on the hub.
         attn_implementation: As in `from_pretrained`.
@@ -71,6 +74,7 @@ def load_model(
     """
     check_format(format, has_gpu=str(device) != "cpu")
     check_dense_format(dense_format)
+    offload.check_share(stream_experts)
     if pool is not None and not isinstance(pool, CpuPool):
         raise TypeError(f"pool must be a CpuPool, got {pool!r}")
     if dense_format and str(device).startswith("cuda"):
@@ -102,6 +106,7 @@ def load_model(
         module = PackedExperts(layer, on_gpu, format, pool, dtype, device)
         module.replaced = replaced_parameters(checkpoint.skeleton, layer.geometry)
         install_experts(model, layer.geometry, module)
+    join_layers(model, stream_experts)
     replace_methods(model)
     for part in (*model.modules(), *model.parameters()):
         # Or transformers would give our layers random weights when it loads an adapter.

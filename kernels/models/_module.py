@@ -11,7 +11,7 @@ from moekit.kernels.checkpoints import Layer
 from moekit.kernels.cpu_moe import CpuPool
 from moekit.kernels.gpu_experts import GpuExperts
 from moekit.kernels.models import _expanded
-from moekit.kernels.models._host_queue import HostQueue
+from moekit.kernels.models.offload import CpuLayer, Offload
 
 _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _NO_ADAPTERS = (
@@ -49,7 +49,6 @@ class PackedExperts(torch.nn.Module):
         self.gpu_experts = gpu_experts = tuple(sorted(gpu_experts))
         rest = sorted(set(range(self.num_experts)) - set(gpu_experts))
         self.cpu_layer = layer.pack(rest, format, pool) if rest else None
-        self._queue = HostQueue(self.cpu_layer) if self.cpu_layer else None
 
         # Row 0 maps an id to the CPU's slot and row 1 to the GPU's. -1 and E index the last column.
         slots = torch.full((2, self.num_experts + 1), -1, dtype=torch.int32, device="cpu")
@@ -57,6 +56,9 @@ class PackedExperts(torch.nn.Module):
         slots[0, rest] = slots.new_tensor(rest if holds_all else range(len(rest)))
         slots[1, list(gpu_experts)] = slots.new_tensor(range(len(gpu_experts)))
         self.register_buffer("slots", slots.to(device), persistent=False)
+        self._on_cpu = CpuLayer(self.cpu_layer, slots[0, :-1].tolist()) if self.cpu_layer else None
+        # `join_layers` gives a model's layers one between them.
+        self.offload, self._index = Offload([self._on_cpu]) if self._on_cpu else None, 0
         self.gpu_layer: GpuExperts | None = None
         tensors: Sequence[Any] = ()
         if gpu_experts and layer.gpu_format(format):
@@ -93,6 +95,8 @@ class PackedExperts(torch.nn.Module):
         super()._apply(*arguments, **options)
         if self.gpu_layer and self.slots.device != self.gpu_layer.device and not self.slots.is_meta:
             self.gpu_layer = self.gpu_layer.to(self.slots.device)
+        if self.offload:
+            self.offload.leave_all_but(self.slots.device)
         return self
 
     @property
@@ -125,19 +129,20 @@ class PackedExperts(torch.nn.Module):
         return self._run(x, ids, weights)
 
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        assert self.cpu_layer is not None and self._queue is not None
+        assert self.cpu_layer is not None and self.offload is not None
         if x.is_cpu and not self.gpu_experts:
             return self.cpu_layer(x, ids, weights)
         shape, top_k = x.shape, ids.shape[-1]
-        x, weights = x.reshape(-1, shape[-1]), weights.reshape(-1, top_k)
-        cpu_ids, gpu_ids = self.slots[:, ids.reshape(-1, top_k)].contiguous()
+        x, ids = x.reshape(-1, shape[-1]), ids.reshape(-1, top_k)
+        weights = weights.reshape(-1, top_k)
+
+        def on_gpu() -> torch.Tensor:
+            return self._on_gpu(x, self.slots[1][ids], weights)
+
         if x.is_cpu:  # The model was moved off its GPU.
-            return (self.cpu_layer(x, cpu_ids, weights) + self._on_gpu(x, gpu_ids, weights)).view(
-                shape
-            )
-        with self._queue.running(x, cpu_ids, weights) as y:
-            gpu_part = self._on_gpu(x, gpu_ids, weights) if self.gpu_experts else None
-        return (y if gpu_part is None else y.add_(gpu_part)).view(shape)
+            return (self.cpu_layer(x, self.slots[0][ids], weights) + on_gpu()).view(shape)
+        meanwhile = on_gpu if self.gpu_experts else lambda: None
+        return self.offload.run(self._index, x, ids, weights, meanwhile).view(shape)
 
     def _on_gpu(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if self.gpu_layer is None:
@@ -146,6 +151,16 @@ class PackedExperts(torch.nn.Module):
         if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
             return _expanded.WithGradient.apply(self.gpu_layer, x, ids, weights)
         return self.gpu_layer(x, ids, weights)
+
+
+def join_layers(model: torch.nn.Module, stream_experts: float | str) -> None:
+    """Lets a model's layers share one thread and their buffers, and know which comes next."""
+    modules = [m for m in model.modules() if isinstance(m, PackedExperts) and m._on_cpu]
+    offload = Offload([m._on_cpu for m in modules if m._on_cpu], stream_experts)
+    for index, module in enumerate(modules):
+        module.offload, module._index = offload, index
+    if modules and modules[0].slots.is_cuda:
+        offload.prepare(modules[0].slots.device)
 
 
 ops.define(

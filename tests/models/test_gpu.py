@@ -9,9 +9,8 @@ import transformers
 
 from moekit.golden.compare import EXACT, Tolerance, assert_close
 from moekit.golden.cpu_moe import layer_tolerance
-from moekit.kernels import CpuExperts, CpuPool, load_model
+from moekit.kernels import load_model
 from moekit.kernels.models import count_routing, pack_model
-from moekit.kernels.models._host_queue import HostQueue
 from tests.models import tiny
 
 pytestmark = pytest.mark.gpu
@@ -70,19 +69,36 @@ def test_python_does_not_wait_for_the_stream():
     assert_right(y, reference, inputs)
 
 
-def test_the_gpu_works_while_the_cpu_does():
-    slow = CpuExperts.from_weights(*torch.ones(3, 8, 512, 512), pool=CpuPool(1), isa="scalar")
-    queue, x = HostQueue(slow), torch.ones(1024, 512, device="cuda")
-    ids = torch.arange(8, dtype=torch.int32, device="cuda").repeat(len(x), 1)
-    start, gpu_done, cpu_done = (torch.cuda.Event(enable_timing=True) for _ in range(3))
-    for _ in range(2):  # The first call allocates.
-        start.record()
-        with queue.running(x, ids, ids.float()):
-            x.sum()
-            gpu_done.record()
-        cpu_done.record()
-        torch.cuda.synchronize()
-    assert start.elapsed_time(gpu_done) < gpu_done.elapsed_time(cpu_done)
+@pytest.mark.parametrize("share", [0.5, 1])
+@pytest.mark.parametrize("packed", [False, True])
+def test_streamed_layers_are_right_and_never_sync(packed, share, tmp_path):
+    if packed:
+        pack_model(tiny.published("gpt_oss"), tmp_path, "int8")
+    pairs = layers("gpt_oss", tmp_path if packed else None, gpu_experts=MASK, stream_experts=share)
+    inputs = batch(130)
+    outputs = [ours(*inputs) for ours, _ in pairs]
+    for y, (ours, reference) in zip(outputs, pairs, strict=True):
+        with no_syncs():
+            assert torch.equal(ours(*inputs), y)
+        assert_right(y, reference, inputs)
+
+
+def test_a_model_that_leaves_the_gpu_takes_its_buffers_along():
+    model = load_model(tiny.published("mixtral"), device="cuda", stream_experts=1)
+    memory = tiny.experts_of(model)[0].cpu_layer.memory()[0][0]
+    logits = model(tiny.tokens(40).cuda()).logits
+    assert memory.is_pinned()
+    model.cpu()
+    assert not memory.is_pinned()
+    assert torch.equal(model.cuda()(tiny.tokens(40).cuda()).logits, logits)
+
+
+@pytest.mark.parametrize("length", [1, 9])
+def test_a_failure_on_the_cpu_raises_before_any_logits(length):
+    model = load_model(tiny.published("mixtral"), device="cuda")
+    tiny.experts_of(model)[-1].register_forward_pre_hook(lambda _, a: (a[0], a[1] + 50, a[2]))
+    with pytest.raises(ValueError, match="the CPU's experts failed"):
+        model(tiny.tokens(length).cuda())
 
 
 @pytest.mark.parametrize("tokens", [1, 70])

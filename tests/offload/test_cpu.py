@@ -6,8 +6,6 @@ import time
 import pytest
 import torch
 
-from moekit.golden.cpu_moe import expert_layer
-from moekit.kernels import GpuExperts
 from moekit.kernels.models.offload import CpuLayer, Offload, _locking, _offload, check_share
 from moekit.kernels.models.offload._split import Rates, streamed_share
 from moekit.tools.verify.shared import triton_adapter
@@ -26,18 +24,11 @@ def _without_a_gpu(monkeypatch):
 
     from moekit.kernels.models.offload import _kernels
 
-    def run_buffers(layer, x, ids, weights):
-        ids = ids.where(ids < layer.num_experts, -1).clamp(min=-1)
-        bias = layer._tensors["down_bias"]
-        y = expert_layer(x, ids, weights, layer.dequantize, layer.num_experts, down_bias=bias)
-        return torch.as_tensor(y).to(x.dtype)
-
     triton_adapter.patch_loop_bounds(interpreter)
-    # The interpreter has no assembly, and takes seconds for what NumPy does at once.
+    # The interpreter has no assembly.
     monkeypatch.setattr(_kernels, "_release", lambda *arguments: tl.store(*arguments))
     monkeypatch.setattr(_kernels, "_acquire", lambda pointer: tl.load(pointer))
     monkeypatch.setattr(_kernels, "_nanoseconds", lambda: tl.full((), time.time_ns(), tl.int64))
-    monkeypatch.setattr(GpuExperts, "__call__", run_buffers)
 
 
 class TestInterpreted(suite.Suite):
@@ -64,7 +55,7 @@ def test_the_split_lets_both_sides_finish_together():
     even = Rates(copy=1, read=0.5, multiply=1 / 64)
     assert [streamed_share(even, 1000, 0, tokens) for tokens in (32, 160, 1000)] == [0.5, 0.75, 1]
     # The CPU idles while the tokens travel, and the link does not.
-    assert streamed_share(even, 1000, 50, 32) == 11 / 16
+    assert streamed_share(even, 1000, 30, 32) == 11 / 16
     assert streamed_share(even._replace(copy=20), 1000, 0, 32) == 0
     assert streamed_share(even._replace(copy=1.03), 1000, 0, 32) == 0.5
 

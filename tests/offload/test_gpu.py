@@ -1,6 +1,7 @@
 """The hand-over and streaming on a real GPU."""
 
 import gc
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -90,6 +91,29 @@ def test_queued_work_outlives_its_model_and_the_memory_is_then_unlocked(share):
     gc.collect()
     assert not memory.is_pinned()
     assert_right(y, layers[0], *inputs)
+
+
+def test_a_fork_copies_no_locked_memory():
+    (layers, both), inputs = two_layers(0.5), batch(40)
+    y, memory = both.run(0, *inputs), layers[0].experts.memory()[0][0].numpy()
+
+    def child_has_weights():
+        if not (child := os.fork()):
+            os._exit(int(memory.any()))
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert child_has_weights() == 0
+    assert torch.equal(both.run(0, *inputs), y)
+    both.leave_all_but(torch.device("cpu"))
+    assert child_has_weights() == 1
+
+
+def test_a_mapped_layer_streams(tmp_path):
+    make_layer().save(tmp_path / "layer")
+    layer, inputs = CpuLayer(CpuExperts.load(tmp_path / "layer", mmap=True), ALL), batch(40)
+    y = Offload([layer], 1).run(0, *inputs)
+    assert_right(y, layer, *inputs)
+    assert not torch.equal(y.cpu(), on_cpu(layer, *inputs))
 
 
 def test_a_refusal_to_lock_leaves_the_cpu_at_work_and_nothing_locked():

@@ -13,14 +13,15 @@ import torch
 
 from moekit.kernels.cpu_moe import CpuExperts, Mailbox, Server
 from moekit.kernels.formats import DTYPE_CODES
+from moekit.kernels.gpu_moe.triton.launch import launch
 from moekit.kernels.models.offload._lifetime import is_capturing, keep_for_streams
 
 # A mailbox holds this many tokens of 16-bit values, with this many experts each.
 _TOKENS, _TOP_K = 4096, 16
-# One program sends up to this many values sooner than several can, which need a second launch.
+# For more values than this, copying gets a launch of its own, apart from asking and from waiting.
 _FEW_VALUES = 1 << 15
-# These fill the link, and leave most of the GPU to other streams during a wait.
-_PROGRAMS = 32
+# Reads across the link are slow to return, so it takes this many programs to fill it.
+_PROGRAMS = 256
 # The server always answers, so this only frees the GPU of a process that is stuck.
 _TIMEOUT_SECONDS = 600
 
@@ -76,7 +77,10 @@ class HandOver:
             self._send(client, ticket, layer, *inputs, slots, first_slot)
             if start == 0:
                 addend = meanwhile()
-            self._receive(client, ticket, out[part], None if addend is None else addend[part])
+            if tokens <= step:
+                self._receive(client, ticket, out, addend)
+            else:
+                self._receive(client, ticket, out[part], None if addend is None else addend[part])
         return out
 
     def check(self) -> None:
@@ -102,28 +106,24 @@ class HandOver:
         slots: torch.Tensor,
         first_slot: int,
     ) -> None:
-        box, send, sizes = client.box, self._kernels.send, (x.numel(), ids.numel())
-        tensors = [x, ids, weights, slots, client.views[x.dtype][0], box.ids, box.weights]
-        tensors += box.header, client.issued, ticket
+        box, sizes = client.box, (x.numel(), ids.numel())
+        targets = client.views[x.dtype][0], box.ids, box.weights
+        tensors = x, ids, weights, slots, *targets, box.header, client.issued, ticket
         request = slots.numel(), first_slot, layer, *ids.shape, DTYPE_CODES[x.dtype]
         if x.numel() > _FEW_VALUES:
-            send[(_PROGRAMS,)](*tensors, *sizes, *request)
+            launch(self._kernels.send, _PROGRAMS, tensors, (*sizes, *request), (), 4, 1)
             sizes = 0, 0
-        send[(1,)](*tensors, *sizes, *request)
+        launch(self._kernels.send, 1, tensors, (*sizes, *request), (), 4, 1)
 
     def _receive(
         self, client: _Client, ticket: torch.Tensor, out: torch.Tensor, addend: torch.Tensor | None
     ) -> None:
-        programs = min(-(-out.numel() // self._kernels.BLOCK), _PROGRAMS)
-        self._kernels.receive[(programs,)](
-            out,
-            out if addend is None else addend,
-            client.views[out.dtype][1],
-            client.box.header,
-            client.issued,
-            ticket,
-            out.numel(),
-            int(addend is not None),
-            _TIMEOUT_SECONDS,
-            num_warps=8,
-        )
+        sources = out if addend is None else addend, client.views[out.dtype][1]
+        tensors = out, *sources, client.box.header, client.issued, ticket
+        values, adds, seconds = out.numel(), int(addend is not None), _TIMEOUT_SECONDS
+        if values > _FEW_VALUES:
+            # One program waits, since the polls of many would take the link from streamed experts.
+            launch(self._kernels.receive, 1, tensors, (0, adds, seconds), (), 4, 1)
+            seconds = 0
+        programs = min(-(-values // self._kernels.BLOCK), _PROGRAMS)
+        launch(self._kernels.receive, programs, tensors, (values, adds, seconds), (), 4, 1)

@@ -10,7 +10,8 @@ import torch
 from moekit._machine import available_memory, size
 from moekit.kernels.cpu_moe import CpuExperts
 
-_PORTABLE, _READ_ONLY = 1, 8
+_PORTABLE = 1
+_WIPE_ON_FORK, _KEEP_ON_FORK = 18, 19
 
 
 class LockingError(RuntimeError):
@@ -33,7 +34,7 @@ class LockedMemory:
         self._views: list[torch.Tensor] = []
         self._process = os.getpid()
         mapped = sum(layer.nbytes for layer in layers if layer.is_mapped)
-        # Locking reads a mapped file in, after which the kernel cannot drop it to make room.
+        # Locking moves a mapped file into the process's own memory, which the kernel cannot drop.
         if mapped > 0.8 * available_memory():
             raise LockingError(
                 f"the {size(mapped)} that are mapped from files do not fit in memory"
@@ -46,20 +47,28 @@ class LockedMemory:
             for layer in layers:
                 gate_up, down = layer.memory()
                 for view in gate_up + down:
-                    # Locking a mapped page for writing would copy it.
-                    self._lock(view, _PORTABLE | (_READ_ONLY if layer.is_mapped else 0))
+                    self._lock(view)
 
-    def _lock(self, view: torch.Tensor, flags: int) -> None:
-        if status := self._driver.cuMemHostRegister_v2(view.data_ptr(), view.nbytes, flags):
+    def _lock(self, view: torch.Tensor) -> None:
+        if status := self._driver.cuMemHostRegister_v2(view.data_ptr(), view.nbytes, _PORTABLE):
             self._unlock()
             reason = ctypes.c_char_p()
             self._driver.cuGetErrorString(status, ctypes.byref(reason))
             raise LockingError(f"CUDA cannot page-lock them ({(reason.value or b'').decode()})")
         self._views.append(view)
+        # Or a fork would copy every locked page, for a child that cannot use CUDA anyway.
+        self._advise(view, _WIPE_ON_FORK)
+
+    @staticmethod
+    def _advise(view: torch.Tensor, advice: int) -> None:
+        """The kernel refuses this for a mapped file, which only makes a fork slow."""
+        start, length = ctypes.c_void_p(view.data_ptr()), ctypes.c_size_t(view.nbytes)
+        ctypes.CDLL(None).madvise(start, length, advice)
 
     def _unlock(self) -> None:
         while self._views and self._process == os.getpid():
             view = self._views.pop()
             self._driver.cuMemHostUnregister(view.data_ptr())
+            self._advise(view, _KEEP_ON_FORK)
 
     __del__ = _unlock

@@ -64,6 +64,12 @@ class Offload:
                 self._route = route
             return self._route
 
+    def leave_all_but(self, device: torch.device) -> None:
+        """Frees what it holds for a device that the model has left."""
+        with self._lock:
+            if self._route and self._route.device != device:
+                self._route = None
+
     def _start_streaming(self, route: _Route) -> None:
         nbytes = max(len(layer.used) * layer.expert_bytes for layer in self._layers)
         if self.share == 0 or (self.share == "auto" and nbytes < _MIN_STREAMED_BYTES):
@@ -156,5 +162,5 @@ class Offload:
 
 
 def _selected(device: torch.device) -> Any:
-    """Triton launches on the current device. The CPU serves only its interpreter."""
+    """Events and streams belong to the current device. The CPU serves only Triton's interpreter."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

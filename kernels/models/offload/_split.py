@@ -1,5 +1,6 @@
 """Divides a layer's experts between the CPU and the link, so that both finish together."""
 
+import math
 from typing import NamedTuple
 
 # With fewer tokens for each expert, many would be copied and not used.
@@ -10,7 +11,7 @@ _STEP = 1 / 16
 _LEAST_PART = 1 / 8
 # The link goes on copying, and the CPU idles, while the tokens cross both ways and the GPU runs the
 # rest of the layer. That takes about as long as this many copies of the tokens.
-_IDLE_COPIES = 8
+_IDLE_COPIES = 12
 
 
 class Rates(NamedTuple):
@@ -29,4 +30,5 @@ def streamed_share(rates: Rates, nbytes: int, token_bytes: int, tokens_an_expert
     share = (on_cpu + idle) / (on_cpu + nbytes * rates.copy)
     if not _LEAST_PART <= share <= 1 - _LEAST_PART:
         return float(share > _LEAST_PART)
-    return round(share / _STEP) * _STEP
+    # The link keeps its pace whatever the routing, so it gets what is in doubt.
+    return math.ceil(share / _STEP) * _STEP
