@@ -11,6 +11,7 @@ from torch import Tensor
 from moekit.kernels._native import decoder as _native
 from moekit.kernels.base.cpu import CpuPool, find_isa
 from moekit.kernels.cpu_attention import KvCache
+from moekit.kernels.cpu_moe import CpuExperts
 from moekit.kernels.decoder.description import Block, FeedForward, Head, LatentAttention, Linear
 
 # A chunk's activations take about this much memory. Larger chunks give each expert more tokens.
@@ -39,7 +40,7 @@ def _floats_per_token(block: Block) -> int:
     floats = sum(sum(part.shape) for part in vars(op).values() if isinstance(part, Linear))
     if isinstance(op, LatentAttention):
         return floats + 2 * op.softmax.heads * op.cache_shape.key_dim
-    if isinstance(op, FeedForward) and op.experts:
+    if isinstance(op, FeedForward) and isinstance(op.experts, CpuExperts):
         return floats + op.router.top_k * op.experts.intermediate_size
     return floats
 

@@ -3,6 +3,7 @@
 Each part checks that its sizes fit together, and raises ValueError if they do not.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -116,7 +117,7 @@ class GroupedAttention:
         size = self.o.shape[1] // self.softmax.heads
         return CacheShape(self.k.shape[0] // size, size, size, False)
 
-    def native(self, hidden: int) -> Any:
+    def check(self, hidden: int) -> None:
         (kv_heads, size, _, _), heads = self.cache_shape, self.softmax.heads
         is_gated = self.q.shape == (2 * heads * size, hidden)
         _require(kv_heads and heads % kv_heads == 0, "heads")
@@ -126,6 +127,9 @@ class GroupedAttention:
         _require(self.q_norm.size in (0, size, size if is_gated else heads * size), "query norm")
         _require(self.k_norm.size in (0, size, kv_heads * size), "key norm")
         _require(self.rotary.size % 2 == 0 and 0 < self.rotary.size <= size, "rotary embedding")
+
+    def native(self) -> Any:
+        is_gated = self.q.shape[0] > self.o.shape[1]
         parts = self.q, self.k, self.v, self.o, self.q_norm, self.k_norm
         rest = self.clip, is_gated, _native.Rotary(*self.rotary), self.softmax.native()
         return _native.GroupedAttention(*(part.native() for part in parts), *rest)
@@ -149,7 +153,7 @@ class LatentAttention:
     def cache_shape(self) -> CacheShape:
         return CacheShape(1, self.kv_a.shape[0], self.kv_norm.size, True)
 
-    def native(self, hidden: int) -> Any:
+    def check(self, hidden: int) -> None:
         heads, rank, rotary = self.softmax.heads, self.kv_norm.size, self.rotary.size
         value = self.o.shape[1] // heads
         plain = self.kv_b.shape[0] // heads - value
@@ -162,6 +166,8 @@ class LatentAttention:
         _require(self.kv_a.shape == (rank + rotary, hidden), "latent")
         _require(self.kv_b.shape == (heads * (plain + value), rank), "keys and values")
         _require(self.o.shape == (hidden, heads * value), "output")
+
+    def native(self) -> Any:
         parts = self.q_a, self.q_b, self.kv_a, self.kv_b, self.o, self.q_norm, self.kv_norm
         rest = _native.Rotary(*self.rotary), self.softmax.native()
         return _native.LatentAttention(*(part.native() for part in parts), *rest)
@@ -184,10 +190,14 @@ class Router:
     kept_groups: int = 1
     scale: float = 1.0
 
-    def native(self) -> Any:
+    def check(self) -> None:
         experts = self.logits.shape[0]
         _require(0 < self.kept_groups <= self.groups and experts % self.groups == 0, "groups")
         _require(self.top_k <= experts // self.groups * self.kept_groups, "router")
+        _require(self.selection_bias is None or self.selection_bias.shape == (experts,), "bias")
+
+    def native(self) -> Any:
+        experts = self.logits.shape[0]
         scoring = self.uses_sigmoid, self.normalizes, _row(self.selection_bias, experts)
         groups = self.groups, self.kept_groups
         return _native.Router(self.logits.native(), self.top_k, *scoring, *groups, self.scale)
@@ -195,20 +205,26 @@ class Router:
 
 @dataclass(frozen=True)
 class FeedForward:
-    """Routed experts, a gated MLP, or their sum. A sigmoid of `shared_gate` scales the MLP."""
+    """Routed experts, a gated MLP, or their sum. A sigmoid of `shared_gate` scales the MLP.
+
+    For the GPU's step, `experts` is any function of the tokens, the ids and the weights.
+    """
 
     router: Router = Router()
-    experts: CpuExperts | None = None
+    experts: CpuExperts | Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     gate: Linear = Linear()
     up: Linear = Linear()
     down: Linear = Linear()
     activation: str = "silu"
     shared_gate: Linear = Linear()
 
-    def native(self, hidden: int) -> Any:
+    def check(self, hidden: int) -> None:
         experts, width = self.experts, self.gate.shape[0]
+        self.router.check()
         if experts is not None:
-            _require(self.router.top_k > 0 and experts.hidden_size == hidden, "experts")
+            _require(self.router.top_k > 0 and self.router.logits.shape[1] == hidden, "router")
+        if isinstance(experts, CpuExperts):
+            _require(experts.hidden_size == hidden, "experts")
             _require(self.router.logits.shape == (experts.num_experts, hidden), "router")
         shape = (width, hidden) if width else (0, 0)
         _require(self.gate.shape == self.up.shape == self.down.shape[::-1] == shape, "MLP")
@@ -216,6 +232,11 @@ class FeedForward:
         _require(
             not has_gate or (self.shared_gate.shape, self.down.bias) == ((1, hidden), None), "gate"
         )
+
+    def native(self) -> Any:
+        experts = self.experts
+        if experts is not None and not isinstance(experts, CpuExperts):
+            raise ValueError("its experts are not packed on the CPU")
         routed = (experts.native, experts.tiling.native()) if experts else (None, Tiling().native())
         parts = (part.native() for part in (self.gate, self.up, self.down, self.shared_gate))
         code = ACTIVATIONS[self.activation].code
@@ -233,9 +254,13 @@ class Block:
     norm: Norm = Norm()
     multiplier: float = 1.0
 
-    def native(self, hidden: int) -> Any:
+    def check(self, hidden: int) -> None:
         _require(self.norm.size in (0, hidden), "norm")
-        return _native.Block(self.norm.native(), self.op.native(hidden), self.multiplier)
+        self.op.check(hidden)
+
+    def native(self, hidden: int) -> Any:
+        self.check(hidden)
+        return _native.Block(self.norm.native(), self.op.native(), self.multiplier)
 
 
 @dataclass(frozen=True)
@@ -246,6 +271,9 @@ class Head:
     linear: Linear = Linear()
     scale: float = 1.0
 
-    def native(self, hidden: int) -> tuple[Any, Any, float]:
+    def check(self, hidden: int) -> None:
         _require(self.norm.size in (0, hidden) and self.linear.shape[1] in (0, hidden), "head")
+
+    def native(self, hidden: int) -> tuple[Any, Any, float]:
+        self.check(hidden)
         return self.norm.native(), self.linear.native(), self.scale
