@@ -15,7 +15,8 @@ LAYERS = {
     "collectives": ["cpu_moe", "gpu_moe"],
     "checkpoints": ["cpu_moe", "gpu_experts"],
     "decoder": ["cpu_attention", "cpu_moe"],
-    "models": ["checkpoints", "decoder", "formats", "gpu_experts", "gpu_moe"],
+    "gpu_decoder": ["decoder"],
+    "models": ["checkpoints", "decoder", "formats", "gpu_decoder", "gpu_experts", "gpu_moe"],
 }
 
 # buildifier: disable=unnamed-macro

@@ -18,6 +18,7 @@ LAYERS = [
     ["collectives"],  # Expert parallelism runs the expert layers.
     ["checkpoints"],
     ["decoder"],
+    ["gpu_decoder"],
     ["models"],
     ["vllm"],
 ]
