@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from moekit.kernels.cpu_attention import KvCache
 from moekit.kernels.decoder.description import CacheShape
+from moekit.kernels.models.native import _transformers
 
 
 def _stock_tensor(name: str) -> property:
@@ -116,7 +117,5 @@ def page(
 def finish_step(layer: Any) -> None:
     """Does a sliding layer's bookkeeping, once new tokens are stored."""
     if layer.is_sliding:
-        layer.cumulative_length = layer.paged.length
-        if not layer.record_past:
-            layer.kept_from = max(layer.cumulative_length - layer.sliding_window + 1, 0)
-            layer.paged.release_before(layer.kept_from)
+        layer.kept_from = _transformers.slide(layer, layer.kept_from, layer.paged.length)
+        layer.paged.release_before(layer.kept_from)

@@ -5,7 +5,7 @@ These are only guesses, which `_probe.py` then checks. A ValueError says why the
 
 import copy
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ def norm(module: Any) -> Norm:
         return Norm()
     weight = _held(members(module, ["weight"]).get("weight"))
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if weight is not None and weight.dim() == 1 and weight.is_cpu and epsilon is not None:
+    if weight is not None and weight.dim() == 1 and epsilon is not None:
         # With a weight of its own, so that nothing hides behind small values in the model's.
         probe = bare_copy(module)
         probe._parameters["weight"] = ramp = torch.linspace(-2, 3, len(weight))
@@ -88,8 +88,12 @@ def norm(module: Any) -> Norm:
     raise ValueError(f"{type(module).__name__} is not an RMS norm that the native step knows")
 
 
-def bare_copy(module: Any) -> Any:
-    """The module in float32, without hooks or overrides. It shares whatever needs no conversion."""
+def bare_copy(
+    module: Any, stand_ins: Mapping[Any, Any] | None = None, *, in_float32: bool = True
+) -> Any:
+    """The module without hooks or overrides. It shares whatever needs no conversion."""
+    if stand_ins and module in stand_ins:
+        return stand_ins[module]
     clone = object.__new__(type(module))
     nn.Module.__init__(clone)
     state = {name: value for name, value in vars(module).items() if name not in vars(clone)}
@@ -97,14 +101,16 @@ def bare_copy(module: Any) -> Any:
     vars(clone).pop("forward", None)
     if "config" in state:
         clone.config = copy.copy(module.config)
-    widens = type(module) is not WideningLinear
+    widens = in_float32 and type(module) is not WideningLinear
     for kind in ("_parameters", "_buffers"):
         for name, tensor in getattr(module, kind).items():
             is_float = tensor is not None and tensor.is_floating_point()
             getattr(clone, kind)[name] = tensor.detach().float() if is_float and widens else tensor
-    clone._modules.update(
-        {n: None if m is None else bare_copy(m) for n, m in module._modules.items()}
-    )
+    for name, child in module._modules.items():
+        is_absent = child is None
+        clone._modules[name] = (
+            None if is_absent else bare_copy(child, stand_ins, in_float32=in_float32)
+        )
     return clone
 
 
@@ -151,15 +157,19 @@ def shared_mlp(module: Any) -> Any:
     return module._modules.get("shared_expert") or module._modules.get("shared_experts")
 
 
-def feed_forwards(module: Any) -> Iterator[FeedForward]:
-    """Each way in which the router could score and weight the experts."""
+def feed_forwards(module: Any, held: Callable[[Any], Any]) -> Iterator[FeedForward]:
+    """Each way in which the router could score and weight the experts.
+
+    `held` turns the module of the experts into what the description holds.
+    """
     if not hasattr(module, "experts"):
         yield mlp(module)
         return
     found = members(module, _MOE)
     experts, router = found["experts"], found.get("gate") or found["router"]
-    if type(experts) is not PackedExperts or experts.gpu_experts:
-        raise ValueError("its experts are not all packed on the CPU")
+    if type(experts) is not PackedExperts:
+        raise ValueError(f"the native step does not know {type(experts).__name__}")
+    experts = held(experts)
     tensors = members(router, ("weight", "bias", "e_score_correction_bias"))
     logits = Linear(_held(tensors["weight"]), _held(tensors.get("bias")))
     bias = _held(tensors.get("e_score_correction_bias"))
@@ -182,4 +192,4 @@ def feed_forwards(module: Any) -> Iterator[FeedForward]:
     normalizes = bool(setting("norm_topk_prob", True))
     for sigmoid in (False, True) if bias is None else (True,):
         described = Router(logits, setting("top_k", 0), sigmoid, normalizes, bias, *limits)
-        yield FeedForward(described, experts.cpu_layer, *dense)
+        yield FeedForward(described, experts, *dense)

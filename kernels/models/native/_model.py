@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor, nn
 
 from moekit.kernels.base.cpu import CpuPool
-from moekit.kernels.models.native import _cache, _run, _transformers, _wiring
+from moekit.kernels.models.native import _cache, _calls, _run, _transformers, _wiring
 from moekit.kernels.models.native._parts import (
     MODEL_CALL,
     AttentionPart,
@@ -22,11 +22,6 @@ from moekit.kernels.models.native._snapshot import Hooks, Snapshot
 from moekit.kernels.models.native._wiring import Wiring
 
 _RECORDED = {"output_attentions": AttentionPart, "output_router_logits": FeedForwardPart}
-_OUTPUTS = (*_RECORDED, "output_hidden_states")
-_TAKEN = frozenset(
-    {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "use_cache"}
-    | {"return_dict", *_OUTPUTS}
-)
 # In these kinds of layer, padding never reaches a real token.
 _MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "linear_attention"})
 
@@ -34,7 +29,7 @@ _MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "linear_atten
 class _Whole(Override):
     """A model whose layers run as one job while nothing in them is hooked, adapted or unknown."""
 
-    taken = _TAKEN
+    taken = _calls.TAKEN
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -69,14 +64,13 @@ class _Whole(Override):
     def reason(self) -> str:
         return "a module is hooked" if self._hooks else self._reason
 
-    def setting(self, named: dict[str, Any], name: str, default: bool = False) -> Any:
-        return named.get(name, getattr(self.module.config, name, default))
-
     def run(
         self, named: dict[str, Any], kept_logits: Any = None
     ) -> tuple[Wiring, Tensor, Any] | None:
         """Returns the hidden states or the logits, and the cache; None for an unusual call."""
-        if not named.keys() <= self.taken or any(self.setting(named, name) for name in _OUTPUTS):
+        if not named.keys() <= self.taken or any(
+            _calls.setting(self.module, named, name) for name in _calls.OUTPUTS
+        ):
             return None
         if MODEL_CALL.get().stand_in or ("input_ids" in named) == ("inputs_embeds" in named):
             return None
@@ -91,7 +85,7 @@ class _Whole(Override):
         if not is_plain_input(x, wiring.decoder.hidden):
             return None
         cache, layers, past = named.get("cache"), None, 0
-        if cache is None and self.setting(named, "use_cache"):
+        if cache is None and _calls.setting(self.module, named, "use_cache"):
             cache = transformers.DynamicCache(config=base.config)
         if cache is not None:
             layers = [
@@ -100,7 +94,7 @@ class _Whole(Override):
             lengths = {None if layer is None else layer.get_seq_length() for layer in layers}
             if len(lengths) > 1 or (past := lengths.pop()) is None:  # type: ignore[assignment]
                 return None
-        if (places := _places(named, x, past)) is None:
+        if (places := _calls.places(named, x, past)) is None:
             return None
         positions, mask = places
         cos, sin = base.rotary_emb(x.float(), positions)
@@ -117,22 +111,9 @@ class _Whole(Override):
 
     def result(self, named: dict[str, Any], wiring: Wiring, cache: Any, **values: Tensor) -> Any:
         result = wiring.result(**values, **{self._cache_name: cache})
-        return result if self.setting(named, "return_dict", True) else result.to_tuple()
-
-
-def _places(named: dict[str, Any], x: Tensor, past: int) -> tuple[Tensor, Tensor | None] | None:
-    """The positions and the mask of the keys; None if they mean more than left or right padding."""
-    batch, tokens, _ = x.shape
-    mask, positions = named.get("attention_mask"), named.get("position_ids")
-    if mask is not None and (type(mask) is not Tensor or mask.shape != (batch, past + tokens)):
-        return None
-    if positions is None:
-        positions = torch.arange(past, past + tokens, device="cpu")[None]
-    elif positions.shape not in ((1, tokens), (batch, tokens)) or (
-        mask is None and tokens > 1 and (positions.diff() != 1).any()
-    ):
-        return None
-    return positions, None if mask is None or mask.all() else mask.bool().contiguous()
+        return (
+            result if _calls.setting(self.module, named, "return_dict", True) else result.to_tuple()
+        )
 
 
 class _Layers(_Whole):
@@ -145,7 +126,7 @@ class _Layers(_Whole):
         return f"no native step, since {self.reason()}; each part below says where it runs"
 
     def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        named = self.by_name(arguments, options)
+        named = _calls.by_name(self.parameters, arguments, options)
         if done := self.run(named):
             wiring, hidden, cache = done
             return self.result(named, wiring, cache, last_hidden_state=self.module.norm(hidden))
@@ -153,7 +134,9 @@ class _Layers(_Whole):
         kinds = getattr(self.module.config, "layer_types", None)
         is_padding = isinstance(mask, Tensor) and mask.dim() == 2
         real = mask.bool() if is_padding and _MASKED_LAYERS.issuperset(kinds or ()) else None
-        recorded = tuple(kind for name, kind in _RECORDED.items() if self.setting(named, name))
+        recorded = tuple(
+            kind for name, kind in _RECORDED.items() if _calls.setting(self.module, named, name)
+        )
         token = MODEL_CALL.set(ModelCall(real, recorded, MODEL_CALL.get().stand_in))
         try:
             return self.stock(*arguments, **options)
@@ -162,7 +145,7 @@ class _Layers(_Whole):
 
 
 class _LayersAndHead(_Whole):
-    taken = _TAKEN | {"logits_to_keep"}
+    taken = _calls.TAKEN | {"logits_to_keep"}
 
     def __init__(self, module: Any, layers: _Layers) -> None:
         super().__init__(module)
@@ -180,7 +163,7 @@ class _LayersAndHead(_Whole):
         return f"the head runs by itself, since {self.reason()}"
 
     def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        named = self.by_name(arguments, options)
+        named = _calls.by_name(self.parameters, arguments, options)
         kept = named.get("logits_to_keep", 0)
         if type(kept) is int and kept >= 0 and (done := self.run(named, kept)):
             wiring, logits, cache = done

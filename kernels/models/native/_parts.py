@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.cpu_matmul import PackedMatrix
 from moekit.kernels.decoder import Decoder
-from moekit.kernels.models.native import _cache, _probe, _run, _transformers
+from moekit.kernels.models.native import _cache, _calls, _probe, _run
 from moekit.kernels.models.native._snapshot import Hooks, Snapshot, torch_is_watching
 
 # These options of a call change nothing in a layer's result.
@@ -55,16 +55,6 @@ class Override:
 
     def status(self) -> str:
         raise NotImplementedError
-
-    def by_name(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that are not None, with the cache under its newer name."""
-        named = dict(zip(self.parameters, arguments, strict=False), **options)
-        new, old = _transformers.CACHE_NAMES
-        return {
-            new if name == old else name: value
-            for name, value in named.items()
-            if value is not None
-        }
 
 
 def check_unedited(modules: list[nn.Module]) -> None:
@@ -141,7 +131,7 @@ class Part(Override):
         return f"in transformers: {'it is hooked' if self._decoder else self._reason}"
 
     def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        call, named = MODEL_CALL.get(), self.by_name(arguments, options)
+        call, named = MODEL_CALL.get(), _calls.by_name(self.parameters, arguments, options)
         x = named.pop(self.parameters[0], None)
         if call.stand_in:
             return call.stand_in(self, x, named)

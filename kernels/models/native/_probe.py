@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
@@ -16,6 +16,22 @@ from moekit.kernels.models.native._run import Batch, run_batch
 
 _TOKENS = 12
 _RECORDING = "moekit_probe"
+_Guess = TypeVar("_Guess")
+
+
+class AttentionCase(NamedTuple):
+    """Descriptions that may fit a module, and what the module gives for some tokens in float32."""
+
+    guesses: list[Attention]
+    x: Tensor
+    cos: Tensor
+    sin: Tensor
+    y: Tensor
+    keys: Tensor
+    values: Tensor
+
+    def agrees(self, y: Tensor, keys: Tensor, values: Tensor) -> bool:
+        return agree(y, self.y) and agree(keys, self.keys) and agree(values, self.values)
 
 
 def random_tokens(hidden: int, largest: float) -> Tensor:
@@ -28,7 +44,7 @@ def random_tokens(hidden: int, largest: float) -> Tensor:
     )
 
 
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
+def agree(ours: Tensor, theirs: Tensor) -> bool:
     """Both run the same products. They differ only where a last bit flips a token's rounding."""
     if ours.shape != theirs.shape:
         return False
@@ -36,22 +52,17 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
     return bool(errors.max() <= 2e-2 and errors.median() <= 1e-3)
 
 
-def _first_that_agrees(
-    guesses: Iterable[Attention | FeedForward],
-    hidden: int,
-    pool: CpuPool,
-    agrees: Callable[[Decoder], bool],
-) -> Decoder:
+def first_that_agrees(guesses: Iterable[_Guess], agrees: Callable[[_Guess], bool]) -> _Guess:
+    """`agrees` raises ValueError for a guess whose sizes do not fit."""
     reason = None
     for guess in guesses:
         try:
-            decoder = Decoder(hidden, [Block(guess)], pool)
+            if agrees(guess):
+                return guess
         except ValueError as error:
             reason = reason or error
-            continue
-        if agrees(decoder):
-            return decoder
-        reason = ValueError("it computes something that the native step does not")
+        else:
+            reason = ValueError("it computes something that the native step does not")
     raise reason or ValueError("the native step does not know it")
 
 
@@ -71,8 +82,7 @@ def causal_mask(queries: int, keys: int, window: int) -> Tensor:
     return (distance >= 0) & (distance < (window or keys))
 
 
-def check_attention(module: Any, rotary: Any, hidden: int, pool: CpuPool) -> tuple[Decoder, int]:
-    """Returns the module as a decoder, and the number of cosines that it takes for a token."""
+def attention_case(module: Any, rotary: Any, hidden: int, device: torch.device) -> AttentionCase:
     if not hasattr(module, "o_proj"):
         raise ValueError(f"the native step does not know {type(module).__name__}")
     config, index = module.config, module.layer_idx
@@ -81,16 +91,18 @@ def check_attention(module: Any, rotary: Any, hidden: int, pool: CpuPool) -> tup
     window = _transformers.window_of(config, index)
     if window is None or rotary is None or not getattr(module, "is_causal", False):
         raise ValueError("its kind of attention or of position embedding is unknown")
-    x = random_tokens(hidden, 30)
+    x = random_tokens(hidden, 30).to(device)
     # Up to the last position, since some models scale their queries only in long contexts.
     positions = torch.linspace(0, 1, _TOKENS).pow(4).mul(config.max_position_embeddings - _TOKENS)
-    positions = (positions.long() + torch.arange(_TOKENS))[None]
+    positions = (positions.long() + torch.arange(_TOKENS))[None].to(device)
     cos, sin = _describe.bare_copy(rotary)(x, positions)
     guesses = list(_describe.attentions(module, window, cos.shape[-1]))
 
     reference, cache = _describe.bare_copy(module), transformers.DynamicCache()
     reference.config._attn_implementation_internal = _RECORDING
-    mask = torch.where(causal_mask(_TOKENS, _TOKENS, window), 0.0, -torch.inf)[None, None]
+    mask = torch.where(causal_mask(_TOKENS, _TOKENS, window), 0.0, -torch.inf)[None, None].to(
+        device
+    )
     inputs = {"position_embeddings": (cos, sin), "attention_mask": mask, "position_ids": positions}
     wanted, _ = reference(
         hidden_states=x, **inputs, **{_transformers.cache_name(reference.forward): cache}
@@ -100,33 +112,48 @@ def check_attention(module: Any, rotary: Any, hidden: int, pool: CpuPool) -> tup
         raise ValueError("its sliding window differs from its cache's")
     if unknown := sorted(options.keys() - {"dropout", "scaling", "s_aux", "position_ids"}):
         raise ValueError(f"the native step does not know its {unknown[0]}")
+    layer = cache.layers[index]
+    return AttentionCase(guesses, x, cos, sin, wanted, layer.keys, layer.values)
 
-    def agrees(decoder: Decoder) -> bool:
-        ours, theirs = transformers.DynamicLayer(), cache.layers[index]
-        y = run_batch(decoder, Batch(x, cos, sin, None), [ours], torch.float32, is_residual=False)
-        return (
-            _agree(y, wanted)
-            and _agree(ours.keys, theirs.keys)
-            and _agree(ours.values, theirs.values)
-        )
 
-    return _first_that_agrees(guesses, hidden, pool, agrees), cos.shape[-1]
+def check_attention(module: Any, rotary: Any, hidden: int, pool: CpuPool) -> tuple[Decoder, int]:
+    """Returns the module as a decoder, and the number of cosines that it takes for a token."""
+    case = attention_case(module, rotary, hidden, torch.device("cpu"))
+
+    def agrees(guess: Attention) -> bool:
+        decoder, layer = Decoder(hidden, [Block(guess)], pool), transformers.DynamicLayer()
+        batch = Batch(case.x, case.cos, case.sin, None)
+        y = run_batch(decoder, batch, [layer], torch.float32, is_residual=False)
+        return case.agrees(y, layer.keys, layer.values)
+
+    op = first_that_agrees(case.guesses, agrees)
+    return Decoder(hidden, [Block(op)], pool), case.cos.shape[-1]
+
+
+def feed_forward_tokens(module: Any, hidden: int) -> Tensor:
+    """Large tokens would saturate a router's sigmoid, and ties may be broken either way."""
+    return random_tokens(hidden, 1 if hasattr(module, "experts") else 100)
+
+
+def _on_the_cpu(experts: Any) -> Any:
+    if experts.gpu_experts:
+        raise ValueError("its experts are not all packed on the CPU")
+    return experts.cpu_layer
 
 
 def check_feed_forward(module: Any, hidden: int, pool: CpuPool) -> tuple[Decoder, int]:
     """Returns the module as a decoder, and the length of the tuple that it returns, or 0."""
-    guesses = list(_describe.feed_forwards(module))
+    guesses = list(_describe.feed_forwards(module, _on_the_cpu))
     if hasattr(module, "experts") and (shared := _describe.shared_mlp(module)) is not None:
         check_feed_forward(shared, hidden, pool)
-    # Large tokens would saturate a router's sigmoid, and ties may be broken either way.
-    x = random_tokens(hidden, 1 if hasattr(module, "experts") else 100)
+    x = feed_forward_tokens(module, hidden)
     result = _describe.bare_copy(module)(x.clone())
     wanted = result[0] if isinstance(result, tuple) else result
 
-    def agrees(decoder: Decoder) -> bool:
+    def agrees(guess: FeedForward) -> bool:
         y = torch.zeros_like(x)
-        decoder.run(x[0], y[0])
-        return _agree(y, wanted)
+        Decoder(hidden, [Block(guess)], pool).run(x[0], y[0])
+        return agree(y, wanted)
 
     length = len(result) if isinstance(result, tuple) else 0
-    return _first_that_agrees(guesses, hidden, pool, agrees), length
+    return Decoder(hidden, [Block(first_that_agrees(guesses, agrees))], pool), length

@@ -1,14 +1,20 @@
-"""What the native step assumes of transformers beyond its public interface."""
+"""What the native step and the graphs assume of transformers beyond its public interface."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import transformers
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 # The argument that carries the cache, by its newer name and its older one.
 CACHE_NAMES = ("cache", "past_key_values")
+# The layers of a cache that hold nothing but keys and values: all of them, or a window's.
+GROWING_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
+# Those whose state keeps its size. Not every version has both.
+_STEADY_LAYERS = ("LinearAttentionLayer", "DummyLayer")
 
 
 def cache_name(forward: Callable[..., Any]) -> str:
@@ -28,3 +34,73 @@ def window_of(config: Any, index: int) -> int | None:
     if type(layers[index]) is DynamicSlidingWindowLayer:
         return int(layers[index].sliding_window)
     return 0 if type(layers[index]) is DynamicLayer else None
+
+
+def stop_switching_experts(model: Any) -> None:
+    """`generate` would edit the configuration around each decode, for experts that are gone."""
+    model.set_experts_implementation("eager")
+
+
+def is_steady(layer: Any) -> bool:
+    """Whether a step leaves the sizes of this layer of a cache as they are."""
+    if type(layer) in GROWING_LAYERS:  # A layer of the model that has no attention of its own.
+        return not layer.get_seq_length()
+    return type(layer).__name__ in _STEADY_LAYERS and not getattr(layer, "record_past", False)
+
+
+def appender(cache: Any) -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]:
+    """The cache's `update`, except that an empty layer keeps the new tensors rather than a copy."""
+
+    def append(keys: Tensor, values: Tensor, index: int) -> Any:
+        layer = cache.layers[index]
+        if layer.is_initialized or layer.is_sliding:
+            return cache.update(keys, values, index)
+        layer.keys, layer.values, layer.is_initialized = keys, values, True
+        layer.dtype, layer.device = keys.dtype, keys.device
+        return keys, values
+
+    return append
+
+
+def slide(layer: Any, first: int, length: int) -> int:
+    """Does a sliding layer's bookkeeping for a step. Returns the new `first` of its keys."""
+    layer.cumulative_length = length
+    return first if layer.record_past else max(length - int(layer.sliding_window) + 1, first)
+
+
+class BufferLayer(CacheLayerMixin):
+    """Like transformers' static layer, for one step on given buffers and at a given position."""
+
+    is_compileable = True
+
+    def __init__(self, like: Any, keys: Tensor, values: Tensor, length: Tensor) -> None:
+        super().__init__()
+        self.keys, self.values, self.is_initialized = keys, values, True
+        self.is_sliding, self._length, self._is_updated = like.is_sliding, length, False
+        if like.is_sliding:
+            self.sliding_window = like.sliding_window
+
+    def lazy_initialization(self, *states: Any, **options: Any) -> None:
+        pass
+
+    def update(self, keys: Tensor, values: Tensor, *others: Any, **options: Any) -> Any:
+        if self._is_updated:
+            raise ValueError("it stores several keys for a token")
+        self._is_updated = True
+        pairs = (self.keys, keys), (self.values, values)
+        return tuple(held.index_copy_(2, self._length, new) for held, new in pairs)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_max_length(), 0
+
+    def get_seq_length(self) -> Any:
+        return self._length[0] + 1 if self._is_updated else self._length[0]
+
+    def get_max_length(self) -> int:
+        return self.keys.shape[2]
+
+
+def with_layers(cache: Any, layers: list[Any]) -> Any:
+    other = copy.copy(cache)
+    other.layers = layers
+    return other

@@ -18,8 +18,8 @@ from moekit.kernels.models.native._parts import (
     Part,
 )
 
-_NORMS = ("input_layernorm", "post_attention_layernorm")
-_UNKNOWN = "its layers are joined in a way that the native step does not know"
+NORMS = ("input_layernorm", "post_attention_layernorm")
+UNKNOWN = "its layers are joined in a way that the native step does not know"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Wiring:
 
 def _parts_of(layer: Any) -> list[Part]:
     parts = [
-        vars(child).get("forward") for name, child in layer.named_children() if name not in _NORMS
+        vars(child).get("forward") for name, child in layer.named_children() if name not in NORMS
     ]
     parts.sort(key=lambda part: not isinstance(part, AttentionPart))
     if list(map(type, parts)) != [AttentionPart, FeedForwardPart] or list(
@@ -57,7 +57,7 @@ def _run_with_stand_ins(stock: Any, base: Any, ids: Tensor) -> Any:
                 and is_causal
                 and (keys is None or keys.all())
             ):
-                raise ValueError(_UNKNOWN)
+                raise ValueError(UNKNOWN)
         return part.as_result(_stand_in(part, x))
 
     token = MODEL_CALL.set(ModelCall(stand_in=stand_in))
@@ -71,18 +71,18 @@ def _stand_in(part: Part, x: Tensor) -> Tensor:
     return x.cos() if isinstance(part, AttentionPart) else x.flip(-1).sin()
 
 
-def _some_ids(base: Any) -> Tensor:
+def some_ids(base: Any) -> Tensor:
     return torch.linspace(0, base.embed_tokens.num_embeddings - 1, 7).long()[None]
 
 
 def check_layers(base: Any, stock: Any) -> Wiring:
     """Raises ValueError unless all of the base model's layers can run as one job."""
     _describe.members(base, ("embed_tokens", "layers", "norm", "rotary_emb"))
-    ids, multiplier = _some_ids(base), float(getattr(base, "embedding_multiplier", 1))
+    ids, multiplier = some_ids(base), float(getattr(base, "embedding_multiplier", 1))
     x, blocks, parts = base.embed_tokens(ids) * multiplier, [], []
     for index, layer in enumerate(base.layers):
         scale = float(getattr(layer, "residual_multiplier", 1))
-        for part, name in zip(_parts_of(layer), _NORMS, strict=True):
+        for part, name in zip(_parts_of(layer), NORMS, strict=True):
             if (decoder := part.decoder()) is None:
                 raise ValueError(f"part of layer {index} runs in transformers")
             norm = getattr(layer, name)
@@ -91,7 +91,7 @@ def check_layers(base: Any, stock: Any) -> Wiring:
             x = x + _stand_in(part, norm(x)) * scale
     result = _run_with_stand_ins(stock, base, ids)
     if not torch.equal(result.last_hidden_state, base.norm(x)):
-        raise ValueError(_UNKNOWN)
+        raise ValueError(UNKNOWN)
     attentions = [part for part in parts if isinstance(part, AttentionPart)]
     return Wiring(
         Decoder(parts[0].hidden, blocks, parts[0].pool), attentions, multiplier, type(result)
@@ -104,7 +104,7 @@ def check_head(model: Any, stock: Any, layers: Wiring) -> Wiring:
     _describe.members(model, (model.base_model_prefix, "lm_head"))
     scaling = float(getattr(model.config, "logits_scaling", 1))
     head = Head(_describe.norm(base.norm), _describe.linear(model.lm_head), 1 / scaling)
-    ids = _some_ids(base)[:, :2]
+    ids = some_ids(base)[:, :2]
     result = _run_with_stand_ins(stock, base, ids)
     hidden = _run_with_stand_ins(base.forward, base, ids).last_hidden_state
     if not torch.equal(result.logits, model.lm_head(hidden) / scaling):
