@@ -11,7 +11,7 @@ from transformers.utils.logging import tqdm
 
 from moekit.kernels.checkpoints import CheckpointError, read_json, warn_of_growth
 from moekit.kernels.cpu_moe import CpuPool, default_pool
-from moekit.kernels.models import native, offload
+from moekit.kernels.models import graph, native, offload
 from moekit.kernels.models._architectures import drop_matrices, install_experts, replaced_parameters
 from moekit.kernels.models._checkpoint import Checkpoint, PathLike, check_format, open_checkpoint
 from moekit.kernels.models._dense import (
@@ -114,6 +114,8 @@ def load_model(
     model.requires_grad_(False).eval()
     if device.type == "cpu":
         native.install(model, pool or default_pool())
+    else:
+        graph.install(model)
     return model
 
 

@@ -1,0 +1,108 @@
+"""Records a function's kernels in a CUDA graph."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Result = TypeVar("Result")
+_aten = torch.ops.aten
+_INDEXING = _aten.index, _aten.index_put, _aten.index_put_
+
+
+class WaitError(RuntimeError):
+    """The host asked for a value that the device computes, which a graph cannot repeat."""
+
+
+class SyncGuard(TorchDispatchMode):
+    """Stops an op that would wait for the device. CUDA's own refusal would spoil the capture."""
+
+    def __init__(self, device: torch.device, is_capturing: bool) -> None:
+        super().__init__()
+        self._device, self.is_capturing = device, is_capturing
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A rehearsal may wait, since transformers leaves out some checks only while capturing.
+        if self.is_capturing and self._waits(op, args, kwargs or {}):
+            raise WaitError("it reads a value back from the GPU")
+        return op(*args, **(kwargs or {}))
+
+    def _waits(self, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        if not any(isinstance(arg, Tensor) and arg.device == self._device for arg in args):
+            return False
+        if op.overloadpacket in _INDEXING:
+            is_masked = any(index is not None and index.dtype is torch.bool for index in args[1])
+            is_fill = len(args) > 2 and len(args[1]) == 1 and args[2].is_cpu and not args[2].dim()
+            return is_masked and not is_fill
+        if op is _aten._to_copy.default:
+            return (kwargs.get("device") or self._device).type != self._device.type
+        has_unknown_size = torch.Tag.dynamic_output_shape in op.tags and "output_size" not in kwargs
+        return has_unknown_size or torch.Tag.data_dependent_output in op.tags
+
+
+Step = Callable[[SyncGuard], Result]
+
+
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, because cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def capture(step: Step[Result], device: torch.device) -> tuple[Callable[[], None], Result]:
+    """Returns a function that replays the step, and the tensors that each replay fills.
+
+    A rehearsal loads the step's kernels. The step puts the guard around code that may wait.
+    """
+    side, current = _stream(device), torch.cuda.current_stream(device)
+    side.wait_stream(current)
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            step(SyncGuard(device, is_capturing=False))
+            # Nothing can be freed during a capture, and only this frees the memory of old graphs.
+            torch.cuda.empty_cache()
+            with _recording(device) as graph:
+                result = step(SyncGuard(device, is_capturing=True))
+    finally:
+        current.wait_stream(side)
+    return graph.replay, result
+
+
+# The allocators refer to a graph whose capture did not end properly.
+_spoilt: list[torch.cuda.CUDAGraph] = []
+
+
+@contextlib.contextmanager
+def _recording(device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    # A capture locks the random state, and another thread may be sampling. It gets a copy to lock.
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+    finally:
+        generator.graphsafe_set_state(state)
+    # A collection could destroy another graph, which is an error during a capture.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield graph
+    except BaseException:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            _spoilt.append(graph)
+            with contextlib.suppress(RuntimeError):  # Newer versions of torch have done it.
+                torch._C._cuda_endAllocateToPool(device.index, pool)
+        raise
+    else:
+        graph.capture_end()
+    finally:
+        if was_collecting:
+            gc.enable()

@@ -1,0 +1,70 @@
+"""How a model runs as it is now, and the check that it has not changed since."""
+
+from typing import Any
+
+import torch
+
+from moekit.kernels.models._module import PackedExperts
+from moekit.kernels.models.graph._describe import describe
+from moekit.kernels.models.graph._steps import FusedStep, ModuleStep
+from moekit.kernels.models.native._parts import check_unedited
+from moekit.kernels.models.native._snapshot import Hooks, Snapshot
+
+
+def _outline(model: Any) -> tuple[Any, ...]:
+    """A snapshot of the model itself would keep it alive until the next garbage collection."""
+    return type(model).forward, model.training, id(model.config), *model._modules.values()
+
+
+class Plan:
+    """Made at loading, and again after each edit of the model."""
+
+    def __init__(self, model: Any) -> None:
+        modules = list(model.modules())[1:]
+        self.device: torch.device = model.device
+        self.hooks = Hooks(modules)
+        self.has_cpu_experts = any(isinstance(m, PackedExperts) and m.cpu_layer for m in modules)
+        # Why the model must run as transformers runs it, and why its step is not fused.
+        self.obstacle = self.unfused = ""
+        self._step: FusedStep | ModuleStep | None = None
+        try:
+            check_unedited(modules)
+        except ValueError as error:
+            self.obstacle = str(error)
+        if any(
+            t.device != self.device
+            for m in modules
+            for t in m._parameters.values()
+            if t is not None
+        ):
+            self.obstacle = "its weights are on several devices"
+        # Some rotary embeddings rewrite their buffers, which concerns only the graphs.
+        rotary = getattr(model.base_model, "rotary_emb", None)
+        self._snapshot = Snapshot(module for module in modules if module is not rotary)
+        self._rotary = [] if rotary is None else [rotary]
+        self._outline = _outline(model)
+        self._rotary_snapshot, self._version = Snapshot(self._rotary), object()
+
+    def holds(self, model: Any) -> bool:
+        return self._outline == _outline(model) and self._snapshot.holds()
+
+    def needs_gradients(self) -> bool:
+        return self._snapshot.needs_gradients()
+
+    def version(self) -> object:
+        """A graph is valid for as long as this gives the same object."""
+        if not self._rotary_snapshot.holds():
+            self._rotary_snapshot, self._version = Snapshot(self._rotary), object()
+        return self._version
+
+    def step(self, model: Any) -> FusedStep | ModuleStep:
+        """The first call runs the model's modules, so there must be no hooks."""
+        if self._step is None:
+            try:
+                with torch.no_grad(), torch.device("cpu"):
+                    self._step = FusedStep(model, describe(model, self.device))
+            except Exception as error:  # An unknown model may fail in any way on the probe.
+                is_ours = type(error) is ValueError
+                self.unfused = str(error) if is_ours else f"it is unknown ({error!r})"
+                self._step = ModuleStep(model)
+        return self._step
