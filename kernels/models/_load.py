@@ -106,7 +106,7 @@ def load_model(
         module = PackedExperts(layer, on_gpu, format, pool, dtype, device)
         module.replaced = replaced_parameters(checkpoint.skeleton, layer.geometry)
         install_experts(model, layer.geometry, module)
-    join_layers(model, stream_experts)
+    join_layers(model, stream_experts, dtype)
     replace_methods(model)
     for part in (*model.modules(), *model.parameters()):
         # Or transformers would give our layers random weights when it loads an adapter.

@@ -153,14 +153,14 @@ class PackedExperts(torch.nn.Module):
         return self.gpu_layer(x, ids, weights)
 
 
-def join_layers(model: torch.nn.Module, stream_experts: float | str) -> None:
+def join_layers(model: torch.nn.Module, stream_experts: float | str, dtype: torch.dtype) -> None:
     """Lets a model's layers share one thread and their buffers, and know which comes next."""
     modules = [m for m in model.modules() if isinstance(m, PackedExperts) and m._on_cpu]
     offload = Offload([m._on_cpu for m in modules if m._on_cpu], stream_experts)
     for index, module in enumerate(modules):
         module.offload, module._index = offload, index
     if modules and modules[0].slots.is_cuda:
-        offload.prepare(modules[0].slots.device)
+        offload.prepare(modules[0].slots.new_empty(0, dtype=dtype))
 
 
 ops.define(

@@ -8,10 +8,12 @@ import torch
 from moekit.golden.compare import EXACT, assert_close
 from moekit.golden.cpu_moe import expert_layer, layer_tolerance
 from moekit.kernels import CpuExperts, CpuPool
+from moekit.kernels.cpu_moe import Mailbox
 from moekit.kernels.models import offload
 from moekit.kernels.models.offload import CpuLayer, Offload, _hand_over, _streaming
 
 EXPERTS, HIDDEN, WIDTH = 8, 128, 64
+KERNELS = "moekit.kernels.models.offload._by_kernels"
 ALL = range(EXPERTS)
 # As in a packed model whose experts 1 and 4 live on the GPU.
 GAPS = [0, -1, 2, 3, -1, 5, 6, 7]
@@ -50,8 +52,8 @@ class Suite:
 
     def test_a_hand_over_gives_the_cpu_s_own_bits(self, monkeypatch):
         monkeypatch.setattr(_hand_over, "_TOKENS", 40)
-        monkeypatch.setattr(_hand_over, "_FEW_VALUES", 30 * HIDDEN)
-        monkeypatch.setattr(_hand_over, "_PROGRAMS", 2)
+        monkeypatch.setattr(f"{KERNELS}._FEW_VALUES", 30 * HIDDEN)
+        monkeypatch.setattr(f"{KERNELS}._PROGRAMS", 2)
         layers = [CpuLayer(make_layer(0), ALL), CpuLayer(make_layer(1), GAPS)]
         both = Offload(layers)
         for dtype in self.dtypes:
@@ -103,16 +105,16 @@ class Suite:
 
     def test_a_wait_ends_if_no_answer_comes(self, monkeypatch):
         one, inputs = Offload([CpuLayer(make_layer(), ALL)]), self.batch(1)
-        hand_over = one.prepare(self.device).hand_over
-        # Nobody serves this mailbox.
-        hand_over._eager = _hand_over._Client(HIDDEN, self.device)
-        monkeypatch.setattr(_hand_over, "_TIMEOUT_SECONDS", 0)
+        hand_over = one.prepare(inputs[0]).hand_over
+        unserved = Mailbox(4 * HIDDEN, 3, pinned=self.device.type == "cuda")
+        hand_over._eager = type(hand_over._eager)(unserved, self.device)
+        monkeypatch.setattr(f"{KERNELS}._TIMEOUT_SECONDS", 0)
         with pytest.raises(RuntimeError, match="did not answer"):
             one.run(0, *inputs)
 
     def test_requests_that_cross_are_an_error(self):
         one, inputs = Offload([CpuLayer(make_layer(), ALL)]), self.batch(1)
-        route = one.prepare(self.device)
+        route = one.prepare(inputs[0])
         with pytest.raises(RuntimeError, match="ran at once"):
             one.run(0, *inputs, lambda: route.hand_over.run(0, *inputs, route.slots[0]))
 

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from moekit.kernels.models.offload import CpuLayer, Offload, _locking, _offload, check_share
+from moekit.kernels.models.offload import CpuLayer, Offload, _locking, check_share
 from moekit.kernels.models.offload._split import Rates, streamed_share
 from moekit.tools.verify.shared import triton_adapter
 from tests.offload import suite
@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 def _without_a_gpu(monkeypatch):
     import triton.language as tl
 
-    from moekit.kernels.models.offload import _kernels
+    from moekit.kernels.models.offload import _by_kernels as _kernels
 
     triton_adapter.patch_loop_bounds(interpreter)
     # The interpreter has no assembly.
@@ -66,11 +66,19 @@ def test_a_bad_share_is_named(share):
         check_share(share)
 
 
+def test_experts_that_the_gpu_cannot_run_stay_on_the_cpu(monkeypatch):
+    monkeypatch.setattr("moekit.kernels.gpu_experts._backends.BACKENDS", {})
+    layer, inputs = CpuLayer(suite.make_layer(), suite.ALL), TestInterpreted().batch(12)
+    with pytest.warns(RuntimeWarning, match="not be streamed.*cannot run these experts"):
+        y = Offload([layer], 1).run(0, *inputs)
+    assert torch.equal(y, suite.on_cpu(layer, *inputs))
+
+
 def test_a_mapped_model_that_does_not_fit_stays_on_the_cpu(tmp_path, monkeypatch):
     suite.make_layer().save(tmp_path / "layer")
     layer = CpuLayer(suite.CpuExperts.load(tmp_path / "layer", mmap=True), suite.ALL)
     monkeypatch.setattr(_locking, "available_memory", lambda: layer.experts.nbytes)
     inputs = TestInterpreted().batch(12)
     with pytest.warns(RuntimeWarning, match="not be streamed.*do not fit in memory"):
-        y = _offload.Offload([layer], 1).run(0, *inputs)
+        y = Offload([layer], 1).run(0, *inputs)
     assert torch.equal(y, suite.on_cpu(layer, *inputs))

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,6 +63,22 @@ def test_a_graph_replays_after_a_pause_and_reports_a_failure(tokens):
     assert outputs[0].isnan().all()
     with pytest.raises(ValueError, match="has 99"):
         both.check()
+
+
+def test_without_triton_the_tokens_go_by_copies(monkeypatch):
+    monkeypatch.setitem(sys.modules, suite.KERNELS, None)
+    (layers, both), static = two_layers(0.5), batch(5)
+    with pytest.warns(RuntimeWarning, match="Triton cannot run here"):
+        both.prepare(static[0])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = [both.run(index, *static, static[0].clone) for index in (0, 1)]
+    for seed in range(50):
+        for target, source in zip(static, batch(5, seed), strict=True):
+            target.copy_(source)
+        graph.replay()
+        for y, layer in zip(outputs, layers, strict=True):
+            assert torch.equal(y.cpu(), on_cpu(layer, *static) + static[0].cpu())
+    assert_right(both.run(1, *batch(4100)), layers[1], *batch(4100))
 
 
 def test_threads_and_streams_share_a_model():
@@ -129,7 +146,7 @@ def test_a_refusal_to_lock_leaves_the_cpu_at_work_and_nothing_locked():
 def test_measured_rates_give_the_same_bits_on_every_call(monkeypatch):
     monkeypatch.setattr(_offload, "_MIN_STREAMED_BYTES", 0)
     (layers, both), inputs = two_layers(), batch(2000)
-    rates, y = both.prepare(GPU).rates, both.run(1, *inputs)
+    rates, y = both.prepare(inputs[0]).rates, both.run(1, *inputs)
     assert rates.copy > 0 and rates.read + rates.multiply > 0
     assert_right(y, layers[1], *inputs)
     assert torch.equal(both.run(1, *inputs), y)

@@ -1,7 +1,6 @@
 """Page-locks packed experts where they lie, so that a GPU can copy them by itself."""
 
 import ctypes
-import functools
 import os
 from collections.abc import Sequence
 
@@ -9,26 +8,14 @@ import torch
 
 from moekit._machine import available_memory, size
 from moekit.kernels.cpu_moe import CpuExperts
+from moekit.kernels.models.offload import _driver
 
 _PORTABLE = 1
 _WIPE_ON_FORK, _KEEP_ON_FORK = 18, 19
 
 
-class LockingError(RuntimeError):
-    """The memory stays as it was."""
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    # After a refusal, CUDA's runtime would leave an error behind for torch's next call to find.
-    driver = ctypes.CDLL("libcuda.so.1")
-    driver.cuMemHostRegister_v2.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
-    driver.cuMemHostUnregister.argtypes = (ctypes.c_void_p,)
-    return driver
-
-
 class LockedMemory:
-    """Keeps all of `layers` locked while it lives, or raises LockingError and locks none."""
+    """Keeps all of `layers` locked while it lives, or raises RuntimeError and locks none."""
 
     def __init__(self, layers: Sequence[CpuExperts], device: torch.device) -> None:
         self._views: list[torch.Tensor] = []
@@ -36,12 +23,11 @@ class LockedMemory:
         mapped = sum(layer.nbytes for layer in layers if layer.is_mapped)
         # Locking moves a mapped file into the process's own memory, which the kernel cannot drop.
         if mapped > 0.8 * available_memory():
-            raise LockingError(
+            raise RuntimeError(
                 f"the {size(mapped)} that are mapped from files do not fit in memory"
             )
         if device.type != "cuda":
             return
-        self._driver = _driver()
         with torch.cuda.device(device):
             torch.cuda.current_stream().query()  # This gives the thread the device's context.
             for layer in layers:
@@ -50,11 +36,11 @@ class LockedMemory:
                     self._lock(view)
 
     def _lock(self, view: torch.Tensor) -> None:
-        if status := self._driver.cuMemHostRegister_v2(view.data_ptr(), view.nbytes, _PORTABLE):
+        try:
+            _driver.call("cuMemHostRegister_v2", view.data_ptr(), view.nbytes, _PORTABLE)
+        except RuntimeError as error:
             self._unlock()
-            reason = ctypes.c_char_p()
-            self._driver.cuGetErrorString(status, ctypes.byref(reason))
-            raise LockingError(f"CUDA cannot page-lock them ({(reason.value or b'').decode()})")
+            raise RuntimeError(f"CUDA cannot page-lock them ({error})") from None
         self._views.append(view)
         # Or a fork would copy every locked page, for a child that cannot use CUDA anyway.
         self._advise(view, _WIPE_ON_FORK)
@@ -68,7 +54,7 @@ class LockedMemory:
     def _unlock(self) -> None:
         while self._views and self._process == os.getpid():
             view = self._views.pop()
-            self._driver.cuMemHostUnregister(view.data_ptr())
+            _driver.call("cuMemHostUnregister", view.data_ptr())
             self._advise(view, _KEEP_ON_FORK)
 
     __del__ = _unlock

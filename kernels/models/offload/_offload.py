@@ -4,21 +4,19 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from moekit.kernels.models.offload import _split
-from moekit.kernels.models.offload._hand_over import HandOver
+from moekit.kernels.models.offload._hand_over import HandOver, Meanwhile
 from moekit.kernels.models.offload._lifetime import is_capturing, keep_for_streams
-from moekit.kernels.models.offload._locking import LockedMemory, LockingError
+from moekit.kernels.models.offload._locking import LockedMemory
 from moekit.kernels.models.offload._streaming import CpuLayer, Streamer
 
 # The CPU runs a smaller layer in less time than Python needs to queue its copies.
 _MIN_STREAMED_BYTES = 16 << 20
-
-Meanwhile = Callable[[], torch.Tensor | None]
 
 
 def check_share(share: Any) -> None:
@@ -29,11 +27,12 @@ def check_share(share: Any) -> None:
 class _Route:
     """What one device needs to reach the layers."""
 
-    def __init__(self, layers: Sequence[CpuLayer], device: torch.device) -> None:
-        self.device = device
-        self.hand_over = HandOver([layer.experts for layer in layers], device)
-        self.slots = [torch.tensor(one.slots, dtype=torch.int32, device=device) for one in layers]
-        self.last_call = torch.get_device_module(device).Event()
+    def __init__(self, layers: Sequence[CpuLayer], like: torch.Tensor) -> None:
+        self.device = like.device
+        self.hand_over = HandOver([layer.experts for layer in layers], like)
+        # Ids -1 and E index the last entry.
+        self.slots = [like.new_tensor([*layer.slots, -1], dtype=torch.int32) for layer in layers]
+        self.last_call = torch.get_device_module(self.device).Event()
         self.streamer: Streamer | None = None
         self.rates: _split.Rates | None = None
 
@@ -51,16 +50,18 @@ class Offload:
         self._failure: tuple[type[Exception], str] = RuntimeError, ""
         self._failures = 0
 
-    def prepare(self, device: torch.device) -> _Route:
-        """Does now what the first call on `device` would: allocate, lock memory and measure."""
+    def prepare(self, like: torch.Tensor) -> _Route:
+        """Compiles, allocates, locks and measures for tokens of that device and type."""
+        device = like.device
         with self._lock:
             if self._route is None or self._route.device != device:
                 if is_capturing(device):
                     raise RuntimeError("run the model once before capturing it in a CUDA graph")
                 self._route = None  # Its memory must be unlocked before it can be locked again.
                 with _selected(device), torch.inference_mode(False):
-                    route = _Route(self._layers, device)
-                    self._start_streaming(route)
+                    route = _Route(self._layers, like)
+                    self._start_streaming(route, like)
+                    route.last_call.record()
                 self._route = route
             return self._route
 
@@ -70,15 +71,16 @@ class Offload:
             if self._route and self._route.device != device:
                 self._route = None
 
-    def _start_streaming(self, route: _Route) -> None:
+    def _start_streaming(self, route: _Route, like: torch.Tensor) -> None:
         nbytes = max(len(layer.used) * layer.expert_bytes for layer in self._layers)
         if self.share == 0 or (self.share == "auto" and nbytes < _MIN_STREAMED_BYTES):
             return
         try:
             streamer = Streamer(self._layers, route.device)
+            streamer.warm_up(like)
             locked = LockedMemory([layer.experts for layer in self._layers], route.device)
-        except (LockingError, torch.OutOfMemoryError) as error:
-            reason = error if isinstance(error, LockingError) else "the GPU has no room for that"
+        except Exception as error:  # The model works without this, whatever stands in its way.
+            reason = "it has no room" if isinstance(error, torch.OutOfMemoryError) else error
             warnings.warn(
                 f"the CPU's experts will not be streamed to the GPU, so long prompts are slower: "
                 f"{reason}. stream_experts=0 asks for this",
@@ -100,7 +102,7 @@ class Offload:
         """The sum of the layer's experts, plus the [T,H] that `meanwhile` queues beside them."""
         inputs = x.contiguous(), ids.contiguous(), weights.contiguous()
         with self._lock, _selected(x.device):
-            route = self.prepare(x.device)
+            route = self.prepare(x)
             if is_capturing(x.device):
                 return route.hand_over.run(layer, *inputs, route.slots[layer], 0, meanwhile)
             if layer == 0:

@@ -99,6 +99,14 @@ class Streamer:
             # What had this memory before may still be queued.
             buffer.used.record()
 
+    def warm_up(self, like: torch.Tensor) -> None:
+        """Runs a token with no expert, which raises now if the GPU has no kernel for a layer."""
+        for experts in {
+            pieces[0].experts.format: pieces[0].experts for pieces in self._pieces
+        }.values():
+            ids = like.new_full((1, 1), -1, dtype=torch.int32)
+            experts(like.new_zeros(1, experts.hidden_size), ids, like.new_zeros(1, 1))
+
     def run(
         self,
         layer: int,

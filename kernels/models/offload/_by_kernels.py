@@ -2,17 +2,24 @@
 
 # mypy: allow-untyped-defs
 
+import torch
 import triton
 import triton.language as tl
 
 from moekit.kernels.cpu_moe import Mailbox
+from moekit.kernels.formats import DTYPE_CODES
+from moekit.kernels.gpu_moe.triton.launch import launch
 
-BLOCK = 2048
+# For more values than this, copying gets a launch of its own, apart from asking and from waiting.
+_FEW_VALUES = 1 << 15
+# Reads across the link are slow to return, so it takes this many programs to fill it.
+_PROGRAMS = 256
+# The server always answers, so this only frees the GPU of a process that is stuck.
+_TIMEOUT_SECONDS = 600
+
+_BLOCK, _CHOICES = tl.constexpr(2048), tl.constexpr(256)
 # Why the GPU gave up on a request.
-TIMED_OUT, COLLIDED = 1, 2
-
-_BLOCK, _TIMED_OUT, _COLLIDED = map(tl.constexpr, (BLOCK, TIMED_OUT, COLLIDED))
-_CHOICES = tl.constexpr(256)
+_TIMED_OUT, _COLLIDED = tl.constexpr(1), tl.constexpr(2)
 _ASKED, _LAYER, _TOKENS = map(tl.constexpr, (Mailbox.ASKED, Mailbox.LAYER, Mailbox.TOKENS))
 _TOP_K, _DTYPE = map(tl.constexpr, (Mailbox.TOP_K, Mailbox.DTYPE))
 _ANSWERED, _FAULT = map(tl.constexpr, (Mailbox.ANSWERED, Mailbox.FAULT))
@@ -38,7 +45,7 @@ def _nanoseconds():
 @triton.jit(
     do_not_specialize=["choices", "experts", "first_slot", "layer", "tokens", "top_k", "dtype"]
 )
-def send(
+def _send(
     x, ids, weights, slots, box_x, box_ids, box_weights, header, issued, ticket,
     values, choices, experts, first_slot, layer, tokens, top_k, dtype,
 ):  # fmt: skip
@@ -70,7 +77,7 @@ def send(
 
 
 @triton.jit(do_not_specialize=["adds", "seconds"])
-def receive(out, addend, box_out, header, issued, ticket, values, adds, seconds):
+def _receive(out, addend, box_out, header, issued, ticket, values, adds, seconds):
     """Waits for the answer, and adds `addend` to it if `adds`. Without an answer, gives NaN."""
     number = tl.load(ticket)
     deadline = _nanoseconds() + seconds.to(tl.int64) * 1_000_000_000
@@ -87,3 +94,50 @@ def receive(out, addend, box_out, header, issued, ticket, values, adds, seconds)
         tl.store(header + _FAULT + tl.zeros((_BLOCK,), tl.int32), _TIMED_OUT)
     elif tl.load(issued, volatile=True) != number:
         tl.store(header + _FAULT, _COLLIDED)
+
+
+class Client:
+    def __init__(self, box: Mailbox, device: torch.device) -> None:
+        self.box, self._words = box, box.header.numpy()
+        self._issued = torch.zeros(1, dtype=torch.int64, device=device)
+        self._views = {dtype: (box.x.view(dtype), box.out.view(dtype)) for dtype in DTYPE_CODES}
+
+    def send(
+        self,
+        layer: int,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        slots: torch.Tensor,
+        first_slot: int,
+    ) -> torch.Tensor:
+        """Returns the tensor that will hold the request's number."""
+        box, sizes, ticket = self.box, (x.numel(), ids.numel()), torch.empty_like(self._issued)
+        targets = self._views[x.dtype][0], box.ids, box.weights
+        tensors = x, ids, weights, slots, *targets, box.header, self._issued, ticket
+        request = slots.numel() - 1, first_slot, layer, *ids.shape, DTYPE_CODES[x.dtype]
+        if x.numel() > _FEW_VALUES:
+            launch(_send, _PROGRAMS, tensors, (*sizes, *request), (), 4, 1)
+            sizes = 0, 0
+        launch(_send, 1, tensors, (*sizes, *request), (), 4, 1)
+        return ticket
+
+    def receive(self, ticket: torch.Tensor, out: torch.Tensor, addend: torch.Tensor | None) -> None:
+        sources = out if addend is None else addend.contiguous(), self._views[out.dtype][1]
+        tensors = out, *sources, self.box.header, self._issued, ticket
+        values, adds, seconds = out.numel(), int(addend is not None), _TIMEOUT_SECONDS
+        if values > _FEW_VALUES:
+            # One program waits, since the polls of many would take the link from streamed experts.
+            launch(_receive, 1, tensors, (0, adds, seconds), (), 4, 1)
+            seconds = 0
+        programs = min(-(-values // _BLOCK.value), _PROGRAMS)
+        launch(_receive, programs, tensors, (values, adds, seconds), (), 4, 1)
+
+    def check(self) -> None:
+        if fault := self._words[Mailbox.FAULT]:
+            self._words[Mailbox.FAULT] = 0
+            raise RuntimeError(
+                f"they did not answer the GPU in {_TIMEOUT_SECONDS} seconds"
+                if fault == _TIMED_OUT.value
+                else "two CUDA graphs of one model ran at once: replay them on one stream"
+            )
