@@ -79,7 +79,8 @@ def test_streamed_layers_are_right_and_never_sync(packed, share, tmp_path):
     outputs = [ours(*inputs) for ours, _ in pairs]
     for y, (ours, reference) in zip(outputs, pairs, strict=True):
         with no_syncs():
-            assert torch.equal(ours(*inputs), y)
+            again = ours(*inputs)
+        assert torch.equal(again, y)
         assert_right(y, reference, inputs)
 
 

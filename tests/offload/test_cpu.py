@@ -52,7 +52,7 @@ def test_an_idle_server_sleeps_and_a_forked_child_leaves_it_alone():
 
 
 def test_the_split_lets_both_sides_finish_together():
-    even = Rates(copy=1, read=0.5, multiply=1 / 64)
+    even = Rates(copy=1, read=0.5, multiply=1 / 64, token=4)
     assert [streamed_share(even, 1000, 0, tokens) for tokens in (32, 160, 1000)] == [0.5, 0.75, 1]
     # The CPU idles while the tokens travel, and the link does not.
     assert streamed_share(even, 1000, 30, 32) == 11 / 16

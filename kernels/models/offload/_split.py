@@ -11,7 +11,7 @@ _STEP = 1 / 16
 _LEAST_PART = 1 / 8
 # The link goes on copying, and the CPU idles, while the tokens cross both ways and the GPU runs the
 # rest of the layer. That takes about as long as this many copies of the tokens.
-_IDLE_COPIES = 12
+_IDLE_COPIES = 8
 
 
 class Rates(NamedTuple):
@@ -21,12 +21,14 @@ class Rates(NamedTuple):
     # The CPU takes `read`, and `multiply` for each of the expert's tokens.
     read: float
     multiply: float
+    # For each byte of tokens instead, which the CPU reads and writes however few its experts.
+    token: float
 
 
 def streamed_share(rates: Rates, nbytes: int, token_bytes: int, tokens_an_expert: float) -> float:
     """The part of a layer's `nbytes` of experts that the GPU should run."""
     on_cpu = nbytes * (rates.read + rates.multiply * tokens_an_expert)
-    idle = _IDLE_COPIES * token_bytes * rates.copy
+    idle = token_bytes * (_IDLE_COPIES * rates.copy + rates.token)
     share = (on_cpu + idle) / (on_cpu + nbytes * rates.copy)
     if not _LEAST_PART <= share <= 1 - _LEAST_PART:
         return float(share > _LEAST_PART)

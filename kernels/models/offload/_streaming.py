@@ -4,9 +4,11 @@ A layer's experts are cut into pieces that fit a buffer. Once the GPU has run a 
 for that buffer is copied, so the link stays busy while the GPU and the CPU compute.
 """
 
+import functools
 import itertools
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -168,7 +170,15 @@ class Streamer:
         copy = statistics.median(copy for copy, _ in trials[few] + trials[many])
         low, high = (statistics.median(cpu for _, cpu in trials[tokens]) for tokens in (few, many))
         multiply = max(high - low, 0) / (many - few)
-        return Rates(copy, max(low - few * multiply, 0), multiply)
+        return Rates(copy, max(low - few * multiply, 0), multiply, self._time_tokens(x, rounds))
+
+    def _time_tokens(self, x: torch.Tensor, rounds: int) -> float:
+        """The seconds a byte of tokens that have no expert."""
+        experts = self._layers[0].experts
+        x = x[:, : experts.hidden_size].repeat(8, 1)
+        ids, out = torch.full((len(x), 1), -1, device="cpu"), torch.zeros_like(x)
+        call = functools.partial(experts, x, ids, ids.float(), out=out)
+        return statistics.median(timeit.repeat(call, number=1, repeat=rounds)) / x.nbytes
 
     def _time(self, copied: int, computed: int, x: torch.Tensor) -> tuple[float, float]:
         """The seconds a byte of a copy, and of the CPU's experts when each takes all of `x`."""
