@@ -119,7 +119,7 @@ class _Sampler:
             self._wall.append([self._sample(self._device.wall_seconds) for _ in calls])
             self._pace(min(self._wall[-1]))
             # Apart from the wall clock's calls, to which recording events would add time.
-            if not self._device.is_cpu:
+            if not (self._device.is_cpu or self._timed.times_itself):
                 self._events.append([self._sample(self._device.event_seconds) for _ in calls])
 
     def timing(self) -> Timing:

@@ -28,16 +28,23 @@ class LoadedModel:
     variants: dict[Case, Variant] = dataclasses.field(default_factory=dict)  # The cases it runs.
     tried: dict[Case, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of all cases.
+    n_cpu_moe: int | None = None  # On a GPU, the first layers, whose experts stay on the CPU.
+
+    @property
+    def case(self) -> dict[str, Any]:
+        """Engines are compared where these agree."""
+        placement = {} if self.n_cpu_moe is None else {"n_cpu_moe": self.n_cpu_moe}
+        return {"quant_mode": self.format, **placement}
 
     @property
     def label(self) -> str:
-        return label(self.name, self.settings)
+        return label(self.name, self.settings, self.n_cpu_moe)
 
     def choose_variant(self, case: Case, has_rival: bool) -> float:
         """Tries each setting's other values on the best variant so far, and returns its time."""
         settings = self.worker.call("settings", case)
         self.variants[case] = {name: values[0] for name, values in settings.items()}
-        if not settings and not has_rival:
+        if not has_rival and all(len(values) == 1 for values in settings.values()):
             return 0.0
         display.note(f"{self.label}: trying settings for {case.label} ...")
         best = self._trial(case, self.variants[case])
@@ -82,7 +89,7 @@ class LoadedModel:
         call("select", case, self.variants[case])
         for tokens, wanted in reference:
             if case.phase == "prefill":
-                logits = call("prefill_logits", tokens)
+                logits = call("prefill_logits", tokens, len(wanted))
             else:
                 logits = call("decode_logits", case.rows)
             parts.append(divergence.by_token(wanted, torch.from_numpy(logits)))
@@ -94,8 +101,9 @@ class LoadedModel:
         return Verdict(extra=quality)
 
 
-def label(name: str, settings: dict[str, Any]) -> str:
+def label(name: str, settings: dict[str, Any], n_cpu_moe: int | None) -> str:
     parts = dict(settings)
     if "dense_format" in parts:
         parts["format"] += "/" + parts.pop("dense_format")
-    return " ".join([name, *parts.values()])
+    placement = [] if n_cpu_moe is None else [f"n_cpu_moe={n_cpu_moe}"]
+    return " ".join([name, *parts.values(), *placement])

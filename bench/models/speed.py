@@ -55,7 +55,7 @@ class Models(contextlib.ExitStack):
         """Starts `engine(**how)`, whose imports go on while the caller prepares its files."""
         worker = Worker(engine, how, self._environment)
         self.callback(worker.close)
-        return LoadedModel(name, format, settings, worker)
+        return LoadedModel(name, format, settings, worker, n_cpu_moe=how.get("n_cpu_moe"))
 
     def load(
         self,
@@ -86,6 +86,7 @@ class Models(contextlib.ExitStack):
         call = model.worker.call
         display.note(f"loading {model.label} ...")
         model.figures["load_seconds"] = call("seconds_to_load", source)
+        model.figures["first_token_seconds"] = call("first_token_seconds")
         if model.name == OURS:
             format, dense = call("formats")
             model.format, model.settings["format"] = model.format or format, format
@@ -114,7 +115,8 @@ class Models(contextlib.ExitStack):
             display.note(f"judging {case.label} against float32 ...")
             items, self._skipped = self._skipped, []
             for model in [model for model in self._kept if case in model.variants]:
-                items.append(_implementation(model, case, reference, kl_limit(model.settings)))
+                limit = kl_limit(model.settings)
+                items.append(_implementation(model, case, reference, limit, runner.device.is_cpu))
                 if items[-1].call is None:
                     self._kept.remove(model)
             own = {"phase": case.phase, "tokens": case.tokens, "decode_context": len(case.context)}
@@ -125,16 +127,17 @@ class Models(contextlib.ExitStack):
 
 
 def _implementation(
-    model: LoadedModel, case: Case, reference: Reference, limit: float
+    model: LoadedModel, case: Case, reference: Reference, limit: float, is_cpu: bool
 ) -> Implementation:
     verdict = model.check(case, reference, limit)
-    item = Implementation(model.name, verdict, None, {"quant_mode": model.format}, model.settings)
+    item = Implementation(model.name, verdict, None, model.case, model.settings)
     if verdict.status == "ok":
         item.call = model.timed_call(case)
         item.extra = {**model.figures, "variant": ", ".join(model.variants[case].values())}
         item.extra["tried"] = model.tried.get(case, [])
         # A batch's bytes depend on how many experts its tokens share, which no engine reports.
-        if case.phase == "decode" and len(case.rows) == 1:
+        # With a GPU they come from two memories, and no one bandwidth bounds them.
+        if case.phase == "decode" and len(case.rows) == 1 and is_cpu:
             item.extra["token_bytes"] = model.worker.call("token_bytes")
             item.nbytes = item.extra["token_bytes"] * case.tokens
     return item
@@ -148,6 +151,6 @@ def _annotate(case: Case, items: list[Implementation]) -> None:
         if item.nbytes:
             item.extra["share_of_read"] = item.nbytes / seconds / 1e9 / item.ceilings[READ]
         for peer, theirs in timed if item.name == OURS else ():
-            alike = peer.case["quant_mode"] in (None, item.case["quant_mode"])
+            alike = all(value in (None, item.case[key]) for key, value in peer.case.items())
             if peer.name == "transformers" or (peer.name != OURS and alike):
                 item.extra[f"speedup_over_{peer.name}"] = theirs / seconds

@@ -9,7 +9,7 @@ from moekit.bench.models.loaded import label
 
 
 def _label(record: Record) -> str:
-    return label(record["implementation"], record["settings"])
+    return label(record["implementation"], record["settings"], record["case"].get("n_cpu_moe"))
 
 
 _SPEED = {
@@ -27,6 +27,7 @@ _BYTES = {
 }
 _LOADING = {
     "load": column("load_seconds", "{:.2f} s"),
+    "first token": column("first_token_seconds", "{:.2f} s"),
     "packed": column("reopen_seconds", "{:.2f} s"),
     "peak memory": column("peak_memory_bytes", display.size),
 }

@@ -65,7 +65,8 @@ class Engine(abc.ABC):
     def prefill_seconds(self, tokens: Sequence[int]) -> float: ...
 
     @abc.abstractmethod
-    def prefill_logits(self, tokens: Sequence[int]) -> np.ndarray: ...
+    def prefill_logits(self, tokens: Sequence[int], outputs: int) -> np.ndarray:
+        """The logits after each of the last `outputs` tokens."""
 
     @abc.abstractmethod
     def decode(self, rows: Sequence[Sequence[int]], logits: list[np.ndarray] | None) -> float:
@@ -84,6 +85,10 @@ class Engine(abc.ABC):
         start = time.perf_counter()
         self.load(source)
         return time.perf_counter() - start
+
+    def first_token_seconds(self) -> float | None:
+        """The part of the last `load` that came after the model was in memory, if it is known."""
+        return None
 
     def peak_memory_bytes(self) -> int | None:
         # Not getrusage, whose peak starts at the parent's.

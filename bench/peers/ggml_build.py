@@ -22,12 +22,14 @@ _AVX2_FEATURES = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 TARGETS = {
     "native": ["-DGGML_NATIVE=ON"],
     "avx2": ["-DGGML_NATIVE=OFF", *(f"-DGGML_{feature}=ON" for feature in _AVX2_FEATURES)],
+    # For this CPU and this GPU, with flash attention and CUDA graphs, which are its defaults.
+    "cuda": ["-DGGML_NATIVE=ON", "-DGGML_CUDA=ON"],
 }
 
 
 def library_dir(target: str) -> Path:
     """Names the build after the CPU too: a home folder may be shared by different machines."""
-    features = " ".join(sorted(machine.cpu_flags())) if target == "native" else ""
+    features = " ".join(sorted(machine.cpu_flags())) if target != "avx2" else ""
     digest = hashlib.sha256(features.encode()).hexdigest()[:8]
     return _root() / f"{VERSION}-shim1-{target}-{digest}"
 

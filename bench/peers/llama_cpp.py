@@ -26,12 +26,13 @@ TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 _FILE_TYPES = {"Q4_0": 2, "Q8_0": 7, "Q4_K_M": 15}
 
 _SHIM = Path(__file__).parent / "llama_shim"
+_LARGEST_GPU_BATCH = 4096
 _MIN_CONTEXT = 256  # It holds a sequence that prefill is judged on.
 _STATE_MAGIC, _F16 = 0xAF143CD8, 1
 
 
 def library_path(target: str) -> Path:
-    return ggml_build.library_dir(target) / "llama" / "libllama_shim2.so"
+    return ggml_build.library_dir(target) / "llama" / "libllama_shim3.so"
 
 
 def build(target: str) -> None:
@@ -91,10 +92,16 @@ class Source:
 
 
 class LlamaCpp(Engine):
-    """Every context has room for `sequences`, because a saved state only fits a context like it."""
+    """Every context has room for `sequences`, because a saved state only fits a context like it.
 
-    def __init__(self, target: str, threads: int, sequences: int) -> None:
+    `n_cpu_moe` is llama.cpp's flag of that name, and is given if the model runs on a GPU.
+    """
+
+    def __init__(
+        self, target: str, threads: int, sequences: int, n_cpu_moe: int | None = None
+    ) -> None:
         self._library, self._threads, self._sequences = _library(target), threads, sequences
+        self._n_cpu_moe = n_cpu_moe
         self._sessions: dict[bool, ctypes.c_void_p] = {}  # By whether the weights are repacked.
         self._session = ctypes.c_void_p()
         self._selected: object = None
@@ -115,6 +122,13 @@ class LlamaCpp(Engine):
             "weights": ["repacked", "not repacked"],
             "threads": [f"{count} threads" for count in counts],
         }
+        if self._n_cpu_moe is not None:
+            # Each micro-batch sends the CPU's experts to the GPU, unless they are repacked.
+            sizes = [n for n in (_LARGEST_GPU_BATCH, 2048) if n < 2 * case.tokens] or [1024]
+            on_cpu = case.phase == "decode" and self._n_cpu_moe > 0
+            settings["attention"] = ["flash attention"]
+            settings["weights"] = ["not repacked", *["repacked"] * on_cpu]
+            settings["threads"] = settings["threads"][: None if on_cpu else 1]
         if case.phase == "prefill":
             settings["micro_batch"] = [f"{size} a micro-batch" for size in sizes]
         return settings
@@ -144,9 +158,9 @@ class LlamaCpp(Engine):
         self._run([tokens]).argmax()
         return time.perf_counter() - start
 
-    def prefill_logits(self, tokens: Sequence[int]) -> np.ndarray:
+    def prefill_logits(self, tokens: Sequence[int], outputs: int) -> np.ndarray:
         self._call("rewind", 0)
-        return self._run([tokens], outputs=len(tokens))
+        return self._run([tokens], outputs)
 
     def decode(self, rows: Sequence[Sequence[int]], logits: list[np.ndarray] | None) -> float:
         self._call("rewind", self._depth)
@@ -180,7 +194,8 @@ class LlamaCpp(Engine):
         if self._session:
             self._library.shim_release_context(self._session)
         if repack not in self._sessions:
-            if not (session := self._library.shim_open(bytes(self._source.path), repack)):
+            on_cpu = None if self._n_cpu_moe is None else _first_experts(self._n_cpu_moe)
+            if not (session := self._library.shim_open(bytes(self._source.path), repack, on_cpu)):
                 raise RuntimeError(f"llama.cpp cannot load {self._source.path}")
             self._sessions[repack] = ctypes.c_void_p(session)
         self._session = self._sessions[repack]
@@ -210,6 +225,11 @@ class LlamaCpp(Engine):
     def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, f"shim_{function}")(self._session, *arguments):
             raise RuntimeError(f"llama.cpp's {function} failed with status {status}")
+
+
+def _first_experts(layers: int) -> bytes:
+    """A pattern for the names of the experts in the first `layers` layers."""
+    return rf"blk\.({'|'.join(map(str, range(layers)))})\.ffn_\w+_exps".encode()
 
 
 def _encode_state(cache: np.ndarray, sequences: int, flash: bool) -> np.ndarray:

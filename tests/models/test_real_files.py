@@ -73,7 +73,7 @@ def test_granites_gguf_alone_agrees_with_llama_cpp(tmp_path):
 
     peer = llama_cpp.LlamaCpp("native", threads=2, sequences=1)
     peer.load(llama_cpp.Source(path, top_k=8))
-    wanted = torch.from_numpy(peer.prefill_logits(tokens[:128]))
+    wanted = torch.from_numpy(peer.prefill_logits(tokens[:128], 128))
     logits = load_model(path)(torch.tensor([tokens[:128]])).logits[0]
     # Both round their activations to 8 bits, in different ways, which also changes some routing.
     assert divergence.by_token(wanted, logits)["kl"].mean() <= 0.02

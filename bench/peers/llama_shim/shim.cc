@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "ggml-backend.h"
 #include "ggml.h"
 #include "gguf.h"
 #include "llama.h"
@@ -58,10 +59,20 @@ int shim_tensors(const char* path, void (*visit)(const char*, size_t, int64_t)) 
 }
 
 // With `repack`, weights move to the buffers that suit this CPU: interleaved rows, or AMX's tiles.
-Session* shim_open(const char* path, int repack) {
+// With a GPU, only the tensors that match `on_cpu` stay on the CPU; without one it is null.
+Session* shim_open(const char* path, int repack, const char* on_cpu) {
   Start();
   llama_model_params params = llama_model_default_params();
   params.use_extra_bufts = repack;
+  const llama_model_tensor_buft_override overrides[] = {{on_cpu, ggml_backend_cpu_buffer_type()},
+                                                        {}};
+  if (on_cpu) {
+    params.tensor_buft_overrides = overrides;
+    params.split_mode = LLAMA_SPLIT_MODE_NONE;
+    // Weights that are neither mapped nor repacked are page-locked, and reach the GPU fastest.
+    params.load_mode = LLAMA_LOAD_MODE_NONE;
+    params.no_host = repack;
+  }
   llama_model* model = llama_model_load_from_file(path, params);
   return model ? new Session{model} : nullptr;
 }
