@@ -57,7 +57,7 @@ def available_memory(root: Path = Path("/")) -> int:
     return available
 
 
-def _available_on_gpu(device: "torch.device") -> int:
+def available_on_gpu(device: "torch.device") -> int:
     import torch
 
     module = torch.get_device_module(device)
@@ -83,7 +83,7 @@ def require_memory(
     if device is None or device.type == "cpu":
         kind, available = "memory", available_memory()
     else:
-        kind, available = f"memory on {device}", _available_on_gpu(device)
+        kind, available = f"memory on {device}", available_on_gpu(device)
     if nbytes > available:
         text = f"{purpose} needs {size(nbytes)} of {kind}, and {size(available)} is available"
         raise MemoryError(f"{text}; {advice}" if advice else text)

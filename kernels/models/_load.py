@@ -21,10 +21,10 @@ from moekit.kernels.models._dense import (
     replaced_weights,
 )
 from moekit.kernels.models._linear import narrow_linears
+from moekit.kernels.models._memory_plan import plan
 from moekit.kernels.models._methods import replace_methods
 from moekit.kernels.models._module import PackedExperts, join_layers
 from moekit.kernels.models._multimodal import left_out, text_only
-from moekit.kernels.models._placement import place
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -41,6 +41,7 @@ def load_model(
     gpu_experts: Any = 0,
     routing_counts: Any = None,
     stream_experts: float | str = "auto",
+    context: int | None = None,
     pool: CpuPool | None = None,
     revision: str | None = None,
     attn_implementation: str | None = None,
@@ -63,10 +64,12 @@ def load_model(
             on the CPU: "int8" or "int4". By default they stay exact, or as a packed model has them.
         gguf_file: A GGUF file to take the weights from: a path, or a name in the model's folder.
         gpu_experts: How many experts of each layer live on the GPU, or a bool mask of shape
-            [experts] or [expert layers, experts].
+            [experts] or [expert layers, experts]. "auto" places as many as fit, and prints its plan.
         routing_counts: From `count_routing`. It puts the busiest experts on the GPU.
         stream_experts: The share of the CPU's experts that a long prompt copies to the GPU and runs
             there, from 0 to 1. "auto" chooses it from the prompt's length and measured rates.
+        context: The tokens that the GPU must have room for beside the weights: by default 8192 with
+            "auto". It does not limit what the model accepts.
         pool: The threads that run the CPU's experts.
         revision: The branch, tag or commit of a model on the hub.
         attn_implementation: As in `from_pretrained`.
@@ -88,10 +91,7 @@ def load_model(
     if isinstance(dtype, str):
         dtype = _DTYPES.get(dtype, checkpoint.dtype)
     layers = checkpoint.layers
-    experts = min(layer.geometry.num_experts for layer in layers)
-    placement = place(gpu_experts, routing_counts, len(layers), experts)
-    if any(placement) and device.type == "cpu":
-        raise ValueError('gpu_experts needs device="cuda"')
+    placement = plan(checkpoint, format, dtype, device, gpu_experts, routing_counts, context)
 
     warn_of_growth(layers, format)
     dense_format = choose_dense_format(checkpoint, dense_format) if device.type == "cpu" else None

@@ -48,13 +48,9 @@ def count_routing(
 def place(gpu_experts: Any, routing_counts: Any, layers: int, experts: int) -> list[list[int]]:
     """Each layer's GPU experts, from a number or a mask."""
     shapes = f"[{experts}] or [{layers}, {experts}]"
-
-    def by_layer(name: str, values: torch.Tensor) -> torch.Tensor:
-        if values.shape not in ((experts,), (layers, experts)):
-            raise ValueError(f"{name} must have shape {shapes}, got {list(values.shape)}")
-        return values.expand(layers, experts)
-
-    wrong_type = TypeError(f"gpu_experts must be a number of experts, or a bool mask {shapes}")
+    wrong_type = TypeError(
+        f'gpu_experts must be "auto", a number of experts, or a bool mask {shapes}'
+    )
     try:
         chosen = torch.as_tensor(gpu_experts, device="cpu")
     except (TypeError, ValueError, RuntimeError):
@@ -62,12 +58,25 @@ def place(gpu_experts: Any, routing_counts: Any, layers: int, experts: int) -> l
     if chosen.dim() > 0 and chosen.dtype == torch.bool:
         if routing_counts is not None:
             raise ValueError("routing_counts needs a number as gpu_experts, not a mask")
-        return [row.nonzero().flatten().tolist() for row in by_layer("gpu_experts", chosen)]
+        rows = _by_layer("gpu_experts", chosen, layers, experts)
+        return [row.nonzero().flatten().tolist() for row in rows]
     if chosen.dim() > 0 or chosen.dtype == torch.bool or chosen.is_floating_point():
         raise wrong_type
     if not 0 <= (number := operator.index(chosen)) <= experts:
         raise ValueError(f"gpu_experts must be from 0 to {experts}, got {number}")
-    counts = [0] * experts if routing_counts is None else routing_counts
-    counts = by_layer("routing_counts", torch.as_tensor(counts, device="cpu"))
+    counts = layer_counts(routing_counts, layers, experts)
     busiest = counts.argsort(dim=1, descending=True, stable=True)[:, :number]
     return busiest.sort(dim=1).values.tolist()
+
+
+def layer_counts(routing_counts: Any, layers: int, experts: int) -> torch.Tensor:
+    counts = [0] * experts if routing_counts is None else routing_counts
+    return _by_layer("routing_counts", torch.as_tensor(counts, device="cpu"), layers, experts)
+
+
+def _by_layer(name: str, values: torch.Tensor, layers: int, experts: int) -> torch.Tensor:
+    if values.shape not in ((experts,), (layers, experts)):
+        raise ValueError(
+            f"{name} must have shape [{experts}] or [{layers}, {experts}], got {list(values.shape)}"
+        )
+    return values.expand(layers, experts)
