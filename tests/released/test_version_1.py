@@ -9,6 +9,7 @@ import shutil
 import pytest
 import torch
 
+from moekit.bench.peers import torch_loop
 from moekit.golden import registry, store
 from moekit.golden.case import Case
 from moekit.golden.compare import EXACT, assert_close
@@ -54,6 +55,8 @@ def test_new_records_have_the_released_keys_and_name_the_same_case(tmp_path):
     old_records, new_records = map(by_implementation, (RECORDS, tmp_path / "new.jsonl"))
     for implementation in ("moekit", "torch"):
         old, new = old_records[implementation], new_records[implementation]
+        if implementation == "torch" and len(torch_loop.variants(None)) == 1:
+            del old["tried"]  # A CPU with bf16 leaves it nothing to try, as in the release.
         assert not old.keys() - new.keys()
         assert not old["test_parameters"].keys() - new["test_parameters"].keys()
         # A baseline is matched by these. The ISA in `settings` depends on the machine.
