@@ -19,7 +19,8 @@ from moekit.bench.models.worker import Case, Engine, Variant
 _CACHE = next(
     name
     for name in ("cache", "past_key_values")
-    if name in inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation).parameters
+    if name
+    in inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation).parameters
 )
 
 

@@ -64,7 +64,7 @@ def load_model(
             on the CPU: "int8" or "int4". By default they stay exact, or as a packed model has them.
         gguf_file: A GGUF file to take the weights from: a path, or a name in the model's folder.
         gpu_experts: How many experts of each layer live on the GPU, or a bool mask of shape
-            [experts] or [expert layers, experts]. "auto" places as many as fit, and prints its plan.
+            [experts] or [expert layers, experts]. "auto" places all that fit, and prints its plan.
         routing_counts: From `count_routing`. It puts the busiest experts on the GPU.
         stream_experts: The share of the CPU's experts that a long prompt copies to the GPU and runs
             there, from 0 to 1. "auto" chooses it from the prompt's length and measured rates.
@@ -91,7 +91,8 @@ def load_model(
     if isinstance(dtype, str):
         dtype = _DTYPES.get(dtype, checkpoint.dtype)
     layers = checkpoint.layers
-    placement = plan(checkpoint, format, dtype, device, gpu_experts, routing_counts, context)
+    wishes = gpu_experts, routing_counts, context, stream_experts != 0
+    placement = plan(checkpoint, format, dtype, device, *wishes)
 
     warn_of_growth(layers, format)
     dense_format = choose_dense_format(checkpoint, dense_format) if device.type == "cpu" else None

@@ -30,6 +30,7 @@ class Sizes:
     experts: Sequence[int]  # How many each layer has.
     on_gpu: Sequence[int]
     on_cpu: Sequence[int]
+    streams: bool = True
 
     def left_on_cpu(self, placement: Placement) -> list[int]:
         return [count - len(chosen) for count, chosen in zip(self.experts, placement, strict=True)]
@@ -41,7 +42,7 @@ class Sizes:
             "experts": sum(b * len(e) for b, e in zip(self.on_gpu, placement, strict=True)),
             "other weights": self.dense,
             f"a context of {self.context_tokens} tokens": self.context,
-            "streaming the CPU's experts": max(buffers, default=0),
+            "streaming the CPU's experts": max(buffers, default=0) * self.streams,
         }
 
     def host_bytes(self, placement: Placement) -> int:
@@ -56,11 +57,12 @@ def plan(
     gpu_experts: Any,
     routing_counts: Any,
     context: int | None,
+    streams: bool = True,
 ) -> Placement:
     """Places the experts as `load_model`'s arguments ask, or raises MemoryError with the sizes."""
     is_auto = isinstance(gpu_experts, str) and gpu_experts == "auto"
     tokens = _DEFAULT_CONTEXT * is_auto if context is None else check_integer("context", context, 1)
-    sizes = _sizes(checkpoint, format, dtype, tokens)
+    sizes = dataclasses.replace(_sizes(checkpoint, format, dtype, tokens), streams=streams)
     shape = len(sizes.experts), min(sizes.experts)
     placement = [] if is_auto else place(gpu_experts, routing_counts, *shape)
     if device.type == "cpu" and (is_auto or any(placement)):
