@@ -10,7 +10,7 @@ import transformers
 from moekit.golden.compare import EXACT, Tolerance, assert_close
 from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import load_model
-from moekit.kernels.models import count_routing, pack_model
+from moekit.kernels.models import _checkpoint, _memory_plan, count_routing, pack_model
 from tests.models import tiny
 
 pytestmark = pytest.mark.gpu
@@ -252,3 +252,23 @@ def test_calibration_on_the_gpu_repeats_itself_and_does_as_well_as_the_cpu(tmp_p
     first, second = ((tmp_path / name / "moekit.json").read_text() for name in ("gpu", "again"))
     assert first == second and torch.cuda.get_device_name() in first
     assert errors["gpu"] < 1.2 * errors["cpu"]
+
+
+def test_auto_fills_what_is_free_and_the_model_then_runs(monkeypatch):
+    folder, ids = tiny.published("qwen3_moe"), tiny.tokens(40).cuda()
+    whole = load_model(folder, "int8", device="cuda", gpu_experts="auto")
+    assert [len(layer.gpu_experts) for layer in tiny.experts_of(whole)] == [tiny.EXPERTS] * 2
+    sizes = _memory_plan._sizes(_checkpoint.open_checkpoint(folder), "int8", whole.dtype, 64)
+    free = sizes.dense + sizes.context + 11 * sizes.on_gpu[0] + _memory_plan._MARGIN_BYTES
+    monkeypatch.setattr(_memory_plan, "available_on_gpu", lambda _: free)
+    options = {"gpu_experts": "auto", "context": 64, "stream_experts": 0}
+    split = load_model(folder, "int8", device="cuda", **options)
+    assert [len(layer.gpu_experts) for layer in tiny.experts_of(split)] == [8, 3]
+    inputs = batch(40)
+    for ours, theirs in zip(
+        tiny.experts_of(split), tiny.experts_of(tiny.build("qwen3_moe")), strict=True
+    ):
+        assert_right(ours(*inputs), theirs, inputs)
+    assert split.generate(ids[:1], max_new_tokens=4, min_new_tokens=4).shape == (1, 44)
+    with pytest.raises(MemoryError, match="for a context of 10000000000 tokens"):
+        load_model(folder, device="cuda", context=10**10)
