@@ -132,6 +132,11 @@ def combine(rows: Tensor, weights: Tensor | None, routing: Routing) -> Tensor:
     return total.to(rows.dtype)
 
 
+def combine_into(out: Tensor, rows: Tensor, weights: Tensor, routing: Routing) -> None:
+    """`combine` by the CUDA library, for contiguous tensors that are aligned to 16 bytes."""
+    _launch("combine", out, rows, weights, routing)
+
+
 def row_dots(x: Tensor, rows: Tensor, routing: Routing) -> Tensor:
     """Returns float32 [T,K]: the dot product of each slot's token with its row, or zero."""
     if not _is_native(x):

@@ -24,6 +24,13 @@ inline cudaLaunchAttribute cluster_of(unsigned x, unsigned y = 1) {
   return attribute;
 }
 
+// Lets a kernel start before the previous one ends. It must then wait for that one itself.
+inline cudaLaunchAttribute early_start() {
+  cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  return attribute;
+}
+
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes,
             cudaStream_t stream, const Arguments&... arguments) {

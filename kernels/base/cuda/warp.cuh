@@ -42,6 +42,15 @@ __device__ __forceinline__ float lane_sum(float value) {
   return value;
 }
 
+template <int kLanes = kWarp>
+__device__ __forceinline__ float lane_max(float value) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+
 __device__ __forceinline__ int inclusive_scan(int value) {
 #pragma unroll
   for (int step = 1; step < kWarp; step *= 2) {

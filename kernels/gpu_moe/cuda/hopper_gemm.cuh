@@ -23,28 +23,84 @@ __device__ __forceinline__ uint64_t operand(uint32_t boxes, int offset) {
   return ptx::descriptor(0, 0, 8 * kBoxRowBytes) | low;
 }
 
-template <typename Problem>
-__device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& shared, int group) {
-  constexpr bool kTransposeA = Problem::kLeft == Left::kTokenColumns;
-  constexpr bool kTransposeB =
-      Problem::kRight == Right::kColumns || Problem::kRight == Right::kRows;
-  // Sixteen of depth are 32 bytes along a row, or 16 rows.
-  constexpr int kStepA = kTransposeA ? 16 * kBoxRowBytes : 32,
-                kStepB = kTransposeB ? 16 * kBoxRowBytes : 32;
-  const int cluster = problem.operands.cluster;
-  const int warp = uniform(threadIdx.x / kWarp % 4);
-  const auto await = [&](const Ring& ring) {
+// A multiplying warp group's place in the ring.
+struct Reader {
+  Shared& shared;
+  int group, cluster;
+  Ring ring = {};
+
+  __device__ __forceinline__ void await() const {
     ptx::wait(ptx::shared_address(&shared.full[ring.stage]), ring.phase);
-  };
-  const auto release = [&](int stage) {
+  }
+
+  __device__ __forceinline__ void release(int stage) const {
     const int lane = threadIdx.x % kWarp;
     if (lane < cluster) ptx::arrive_in_block(ptx::shared_address(&shared.empty[stage]), lane);
+  }
+
+  __device__ __forceinline__ uint32_t left(int stage) const {
+    return ptx::shared_address(shared.left[stage]) + group * kBoxBytes;
+  }
+
+  __device__ __forceinline__ uint32_t right(int stage) const {
+    return ptx::shared_address(shared.right[stage]);
+  }
+};
+
+// The inner loop for 16-bit operands. A loop for scaled operands has `kScaleBytes` of shared memory
+// after `Shared`, which every producer helps to fill through its `ScaleLoader`.
+struct HalfLoop {
+  static constexpr int kScaleBytes = 0;
+  // Whether blocks may set themselves up while the stream's previous kernel ends.
+  static constexpr bool kStartsEarly = false;
+
+  struct ScaleLoader {
+    template <typename Problem>
+    __device__ ScaleLoader(const Problem&, const Tile&) {}
+    __device__ void copy(Shared&, int /*stage*/, int /*step*/) const {}
   };
+
+  template <typename Problem>
+  static __device__ __forceinline__ void multiply(Reader& reader, int steps, Sums& sums) {
+    constexpr bool kTransposeA = Problem::kLeft == Left::kTokenColumns;
+    constexpr bool kTransposeB =
+        Problem::kRight == Right::kColumns || Problem::kRight == Right::kRows;
+    // Sixteen of depth are 32 bytes along a row, or 16 rows.
+    constexpr int kStepA = kTransposeA ? 16 * kBoxRowBytes : 32,
+                  kStepB = kTransposeB ? 16 * kBoxRowBytes : 32;
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, reader.ring.advance()) {
+      reader.await();
+      const int stage = uniform(reader.ring.stage);
+      const uint32_t a = reader.left(stage), b = reader.right(stage);
+      ptx::begin_mmas();
+#pragma unroll
+      for (int k = 0; k < kTileK / 16; ++k) {
+        ptx::wgmma_256<typename Problem::Element, kTransposeA, kTransposeB>(
+            sums, operand(a, k * kStepA), operand(b, k * kStepB), step > 0 || k > 0);
+      }
+      ptx::commit_mmas();
+      ptx::wait_for_mmas<1>();
+      if (step > 0) reader.release(previous);
+      previous = reader.ring.stage;
+    }
+    ptx::wait_for_mmas<0>();
+    ptx::fence_sums(sums);
+    reader.release(previous);
+  }
+};
+
+template <typename Loop, typename Problem>
+__device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& shared, int group) {
+  constexpr bool kTransposeA = Problem::kLeft == Left::kTokenColumns;
+  const int warp = uniform(threadIdx.x / kWarp % 4);
+  Reader reader{shared, group, problem.operands.cluster};
+  Ring& ring = reader.ring;
   Store store(ptx::shared_address(shared.staging), group);
-  Ring ring;
   Sums sums;
   while (true) {
-    await(ring);
+    reader.await();
     // Racecheck may report this read against the producer's next write to the same place. They are
     // ordered: the `__syncwarp` below puts every lane's read before the warp's `release`, and the
     // producer writes only after its wait for that stage's `empty` barrier, which needs all warps.
@@ -62,45 +118,25 @@ __device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& s
       // A half-empty tile leaves the tensor cores to the other group.
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ring.advance()) {
-        await(ring);
+        reader.await();
         __syncwarp();
-        release(ring.stage);
+        reader.release(ring.stage);
       }
       continue;
     }
-    int previous = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      await(ring);
-      const int stage = uniform(ring.stage);
-      const uint32_t a = ptx::shared_address(shared.left[stage]) + group * kBoxBytes;
-      const uint32_t b = ptx::shared_address(shared.right[stage]);
-      ptx::begin_mmas();
-#pragma unroll
-      for (int k = 0; k < kTileK / 16; ++k) {
-        ptx::wgmma_256<typename Problem::Element, kTransposeA, kTransposeB>(
-            sums, operand(a, k * kStepA), operand(b, k * kStepB), step > 0 || k > 0);
-      }
-      ptx::commit_mmas();
-      ptx::wait_for_mmas<1>();
-      if (step > 0) release(previous);
-      previous = ring.stage;
-    }
-    ptx::wait_for_mmas<0>();
-    ptx::fence_sums(sums);
-    release(previous);
+    Loop::template multiply<Problem>(reader, steps, sums);
     problem.finish(tile, sums, store);
   }
   ptx::wait_for_stores<0>();
 }
 
-template <typename Problem>
+template <typename Loop, typename Problem>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char memory[];  // The swizzle repeats every 1024 bytes.
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    constexpr int kProducers = Problem::kLeft == Left::kRows ? 1 : 1 + kGroupThreads;
+    constexpr int kProducers = kAllProduce<Loop, Problem> ? 1 + kGroupThreads : 1;
     const int readers = problem.operands.cluster * 2 * kGroupThreads / kWarp;
     for (uint64_t& barrier : shared.full) ptx::init_barrier(barrier, kProducers);
     for (uint64_t& barrier : shared.empty) ptx::init_barrier(barrier, readers);
@@ -109,13 +145,14 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pr
   }
   __syncthreads();
   if (problem.operands.cluster > 1) ptx::fence_barrier_init(), ptx::sync_cluster();
+  if constexpr (Loop::kStartsEarly) ptx::follow_previous_kernel();
   const int group = uniform(threadIdx.x / kGroupThreads);
   if (group == 0) {
     ptx::shrink_registers<40>();
-    load_tiles<Problem::kLeft, Problem::kRight>(problem.operands, shared);
+    load_tiles<Loop>(problem, shared);
   } else {
     ptx::grow_registers<232>();
-    multiply_tiles(problem, shared, group - 1);
+    multiply_tiles<Loop>(problem, shared, group - 1);
   }
   // The other block may still be arriving on this one's barriers.
   if (problem.operands.cluster > 1) ptx::fence_barrier_init(), ptx::sync_cluster();
@@ -134,24 +171,25 @@ __device__ __forceinline__ int lane_row(const Tile& tile, int half) {
   return warp_row(tile) + threadIdx.x % kWarp / 4 + 8 * half;
 }
 
-template <typename Problem>
+template <typename Loop = gemm::HalfLoop, typename Problem>
 void launch_gemm(int device, cudaStream_t stream, Problem problem) {
+  constexpr int kSharedBytes = sizeof(gemm::Shared) + Loop::kScaleBytes;
+  const auto kernel = gemm::kernel<Loop, Problem>;
   thread_local int prepared_device = -1, processors = 0;
   if (prepared_device != device) {
     check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-    check(cudaFuncSetAttribute(gemm::kernel<Problem>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               sizeof(gemm::Shared)));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     prepared_device = device;
   }
   Operands& operands = problem.operands;
   const bool is_tall = operands.routing.slots >= gemm::kPairedSlots &&
                        operands.routing.slots / operands.routing.experts >= gemm::kPairedRows;
   operands.cluster = is_tall ? 2 : 1;
-  cudaLaunchAttribute cluster = cluster_of(operands.cluster);
+  cudaLaunchAttribute attributes[] = {cluster_of(operands.cluster), early_start()};
   const dim3 blocks(processors / operands.cluster * operands.cluster);
-  const cudaLaunchConfig_t config{blocks, gemm::kThreads, sizeof(gemm::Shared),
-                                  stream, &cluster,       1};
-  check(cudaLaunchKernelEx(&config, gemm::kernel<Problem>, problem));
+  const cudaLaunchConfig_t config{blocks, gemm::kThreads, kSharedBytes,
+                                  stream, attributes,     1 + Loop::kStartsEarly};
+  check(cudaLaunchKernelEx(&config, kernel, problem));
 }
 
 }  // namespace moekit

@@ -137,11 +137,18 @@ __device__ __forceinline__ int broadcast_claim(const Operands& operands, Shared&
   return place;
 }
 
-template <Left kLeft, Right kRight>
-__device__ __forceinline__ void load_tiles(const Operands& operands, Shared& shared) {
-  constexpr bool kGathers = kLeft != Left::kRows;
+// Whether all four producer warps copy. One is enough where TMA brings everything.
+template <typename Loop, typename Problem>
+constexpr bool kAllProduce = Problem::kLeft != Left::kRows || Loop::kScaleBytes > 0;
+
+template <typename Loop, typename Problem>
+__device__ __forceinline__ void load_tiles(const Problem& problem, Shared& shared) {
+  constexpr Left kLeft = Problem::kLeft;
+  constexpr Right kRight = Problem::kRight;
+  constexpr bool kGathers = kLeft != Left::kRows, kAll = kAllProduce<Loop, Problem>;
+  const Operands& operands = problem.operands;
   const int warp = uniform(threadIdx.x / kWarp);
-  if (!kGathers && warp > 0) return;
+  if (!kAll && warp > 0) return;
   const bool is_leader = threadIdx.x == 0;
   TileFinder<kLeft> finder(operands);
   const int total = finder.total();
@@ -149,6 +156,7 @@ __device__ __forceinline__ void load_tiles(const Operands& operands, Shared& sha
   for (int number = blockIdx.x / operands.cluster, turn = 0; number < total; ++turn) {
     const Tile tile = finder.find(number);
     Gatherer<kLeft> gatherer(operands, tile);
+    const typename Loop::ScaleLoader scales(problem, tile);
     const int steps = depth_steps<kLeft>(operands, tile);
     unsigned claim = 0;
     for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -160,16 +168,15 @@ __device__ __forceinline__ void load_tiles(const Operands& operands, Shared& sha
       const uint32_t left = ptx::shared_address(shared.left[ring.stage]);
       gatherer.prepare(step);
       ptx::wait(ptx::shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
-      if (ptx::elect()) {
+      if ((kGathers || !kAll || warp == 0) && ptx::elect()) {
         if (warp == 0 && step == 0) shared.tiles[ring.stage] = tile;
         load_boxes<kLeft, kRight>(operands, tile, step * kTileK, warp, left,
                                   ptx::shared_address(shared.right[ring.stage]), full);
       }
       __syncwarp();
-      if constexpr (kGathers) {
-        gatherer.copy(left, step);
-        ptx::arrive_after_copies(full);
-      }
+      if constexpr (kGathers) gatherer.copy(left, step);
+      scales.copy(shared, ring.stage, step);
+      if constexpr (kAll) ptx::arrive_after_copies(full);
     }
     number = gridDim.x / operands.cluster + broadcast_claim(operands, shared, turn, claim);
   }
@@ -179,7 +186,7 @@ __device__ __forceinline__ void load_tiles(const Operands& operands, Shared& sha
     shared.tiles[ring.stage].expert = -1;
     ptx::arrive(full);
   }
-  if constexpr (kGathers) {
+  if constexpr (kAll) {
     ptx::arrive(full);
     ptx::wait_for_copies();
   }

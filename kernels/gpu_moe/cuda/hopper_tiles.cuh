@@ -88,7 +88,7 @@ __device__ __forceinline__ int depth_steps(const Operands& operands, const Tile&
 }
 
 // Turns ascending tile numbers into tiles. A warp holds 32 experts at a time, one in each lane.
-template <Left kLeft>
+template <Left kLeft, int kRows = kTileM>
 class TileFinder {
  public:
   __device__ explicit TileFinder(const Operands& operands) : operands_(operands) {}
@@ -117,7 +117,7 @@ class TileFinder {
     const unsigned top = index / band_size * kBandTiles, within = index % band_size;
     const unsigned band_height = min(kBandTiles, height - int(top));
     return {first_expert_ + lane, __shfl_sync(kAllLanes, start_, lane), count,
-            int(top + within % band_height) * kTileM * operands_.cluster +
+            int(top + within % band_height) * kRows * operands_.cluster +
                 rank(operands_) * (kLeft == Left::kTokenColumns ? kTileM : kGroupRows),
             int(within / band_height)};
   }
@@ -125,7 +125,7 @@ class TileFinder {
  private:
   __device__ __forceinline__ int m_tiles(int count) const {
     const int rows = kLeft == Left::kTokenColumns ? operands_.left_columns : count;
-    return operands_.cluster == 1 ? ceil_div(rows, kTileM) : ceil_div(rows, 2 * kTileM);
+    return operands_.cluster == 1 ? ceil_div(rows, kRows) : ceil_div(rows, 2 * kRows);
   }
 
   const Operands& operands_;

@@ -25,6 +25,27 @@ __device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool is_r
   if constexpr (!kPrefetch) MOEKIT_COPY("");
 }
 
+// Like `copy_16` from `from + row * stride`, but only if `is_wanted`. It takes no branch, and keeps
+// the compiler from holding a 64-bit address for each row.
+__device__ __forceinline__ void copy_16_if(bool is_wanted, uint32_t to, const void* from,
+                                           uint32_t row, uint32_t stride, bool is_real) {
+  asm volatile(
+      "{ .reg .pred wanted; .reg .b64 from;\n"
+      "setp.ne.u32 wanted, %5, 0;\n"
+      "mad.wide.u32 from, %2, %3, %1;\n"
+      "@wanted cp.async.cg.shared.global.L2::256B [%0], [from], 16, %4; }" ::"r"(to),
+      "l"(from), "r"(row), "r"(stride), "r"(is_real ? 16 : 0), "r"(uint32_t{is_wanted})
+      : "memory");
+}
+
+__device__ __forceinline__ void copy_8(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ __forceinline__ void copy_4(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

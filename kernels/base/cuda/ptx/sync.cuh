@@ -53,6 +53,11 @@ __device__ __forceinline__ void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// For a kernel with an `early_start`: waits for the previous one, and lets the next start.
+__device__ __forceinline__ void follow_previous_kernel() {
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+}
+
 // A place in a ring of pipeline stages, and the phase that the stage's barriers are in.
 template <int kStages>
 struct Ring {
