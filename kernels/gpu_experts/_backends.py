@@ -13,6 +13,7 @@ BACKENDS: dict[str, str] = {
     # Slow, and only for the CPU.
     "torch": "._torch",
     # For sm_90 alone.
+    "hopper": ".cuda._hopper",
     # For sm_80 and later, in at most 99 KB of shared memory.
     "cuda": ".cuda._mma",
     # Needs no nvcc, and runs CPU tensors in Triton's interpreter.

@@ -4,6 +4,9 @@ CUDA = {
     "library": "libgpu_experts",
     "srcs": [
         "cuda/decode.cu",
+        "cuda/hopper_fp8.cu",
+        "cuda/hopper_packed.cu",
+        "cuda/hopper_rows.cu",
         "cuda/tiled.cu",
         "cuda/tokens.cu",
     ],

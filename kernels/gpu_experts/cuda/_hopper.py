@@ -1,0 +1,152 @@
+"""The "hopper" back end: grouped GEMMs on wgmma, for calls with many tokens."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from moekit.kernels.base.cuda.library import Library, address, fields
+from moekit.kernels.formats import CUSTOM_FIELDS, DTYPE_CODES, FP8, WEIGHT_FORMATS
+from moekit.kernels.formats.fp8 import BLOCK
+from moekit.kernels.gpu_experts._weights import Matrix, Weights
+from moekit.kernels.gpu_experts.cuda import _library, _mma
+from moekit.kernels.gpu_moe.shared import Routing, activation_fields, capability, combine_into, sort
+
+_CUSTOM = " ".join(CUSTOM_FIELDS)
+# fmt: off
+LIBRARY = Library(
+    _library.PATH,
+    hopper_round_fp8=fields("x rounded scales", ints="dtype tokens columns"),
+    hopper_up_fp8=fields("x weights hidden x_scales weight_scales bias hidden_scales table",
+        ints="activation slots experts depth width", floats=_CUSTOM),
+    hopper_down_fp8=fields("hidden weights result hidden_scales weight_scales bias table",
+        ints="dtype slots experts depth width"),
+    hopper_prepare=fields("inputs prepared scales real_rows",
+        ints="format dtype rows columns threads"),
+    hopper_multiply=fields("inputs data input_scales bias result table", "low_levels high_levels",
+        "format scale_type dtype kind activation slots experts depth rows parts width", _CUSTOM),
+)
+# fmt: on
+
+_ROTATED = ("int8", "int4")
+# `Result` in hopper_packed.cu.
+_PRODUCT, _HIDDEN, _INTERLEAVED_HIDDEN = range(3)
+# The rows for each expert, on average, from which these kernels beat the "cuda" back end's.
+_FEWEST_ROWS = {FP8: 1, "int8": 16, "int4": 24}
+_FEWEST_GROUP_ROWS = 40
+
+
+def declines(weights: Weights, x: Tensor) -> str | None:
+    if x.is_cuda and capability(x.get_device()) not in (0, 90):
+        return "needs a GPU of compute capability 9.0"
+    return _mma.declines(weights, x)
+
+
+def _suits(weights: Weights, expert_ids: Tensor) -> bool:
+    # Rows move 16 bytes at a time.
+    if weights.hidden_size % 8 or weights.intermediate_size % 8:
+        return False
+    fewest = _FEWEST_ROWS.get(weights.gate_up.format, _FEWEST_GROUP_ROWS)
+    return expert_ids.numel() >= fewest * weights.num_experts
+
+
+def forward(
+    weights: Weights, x: Tensor, expert_ids: Tensor, routing_weights: Tensor, out: Tensor
+) -> None:
+    if not _suits(weights, expert_ids):
+        return _mma.forward(weights, x, expert_ids, routing_weights, out)
+    routing = sort(expert_ids, weights.num_experts)
+    run = _run_fp8 if weights.down.format == FP8 else _run_packed
+    combine_into(out, run(weights, x, routing), routing_weights, routing)
+
+
+def _run_fp8(weights: Weights, x: Tensor, routing: Routing) -> Tensor:
+    """Returns each sorted row's result."""
+    up, down, device, dtype = weights.gate_up, weights.down, x.get_device(), DTYPE_CODES[x.dtype]
+    slots, experts, table = routing.slots, routing.num_experts, routing.table.data_ptr()
+    tokens, token_scales = _bytes_and_scales(x, len(x), up.depth, up.depth // BLOCK)
+    LIBRARY.call(
+        "hopper_round_fp8", device, x=x.data_ptr(), rounded=tokens.data_ptr(),
+        scales=token_scales.data_ptr(), dtype=dtype, tokens=len(x), columns=up.columns,
+    )  # fmt: skip
+    hidden, hidden_scales = _bytes_and_scales(x, slots, down.depth, down.depth // BLOCK)
+    LIBRARY.call(
+        "hopper_up_fp8", device, x=tokens.data_ptr(), weights=up.data.data_ptr(),
+        hidden=hidden.data_ptr(), x_scales=token_scales.data_ptr(),
+        weight_scales=address(up.scales), bias=address(up.bias),
+        hidden_scales=hidden_scales.data_ptr(), table=table, slots=slots, experts=experts,
+        depth=up.depth, width=up.rows, **activation_fields(weights.activation),
+    )  # fmt: skip
+    result = x.new_empty(slots, down.rows)
+    LIBRARY.call(
+        "hopper_down_fp8", device, hidden=hidden.data_ptr(), weights=down.data.data_ptr(),
+        result=result.data_ptr(), hidden_scales=hidden_scales.data_ptr(),
+        weight_scales=address(down.scales), bias=address(down.bias), table=table, dtype=dtype,
+        slots=slots, experts=experts, depth=down.depth, width=down.rows,
+    )  # fmt: skip
+    return result
+
+
+def _bytes_and_scales(like: Tensor, rows: int, depth: int, groups: int) -> tuple[Tensor, Tensor]:
+    values = like.new_empty(rows, depth, dtype=torch.uint8)
+    return values, like.new_empty(rows, groups, dtype=torch.float32)
+
+
+def _run_packed(weights: Weights, x: Tensor, routing: Routing) -> Tensor:
+    """Returns each sorted row's result."""
+    up, down, activation = weights.gate_up, weights.down, weights.activation
+    is_rotated = down.format in _ROTATED
+    hidden = x.new_empty(routing.slots, down.depth)
+    kind = _HIDDEN if is_rotated else _INTERLEAVED_HIDDEN
+    _multiply(up, *_prepare(up, x, 0), routing, activation, kind, hidden)
+    inputs = (
+        _prepare(down, hidden, routing.offsets[-1:].data_ptr()) if is_rotated else (hidden, None)
+    )
+    result = x.new_empty(routing.slots, down.rows)
+    _multiply(down, *inputs, routing, activation, _PRODUCT, result)
+    return result
+
+
+def _prepare(matrix: Matrix, inputs: Tensor, real_rows: int) -> tuple[Tensor, Tensor | None]:
+    """Returns the rows as `matrix` needs them, and their scales if it needs int8.
+
+    `real_rows` is 0, or the address of the number of rows that matter.
+    """
+    rows, columns = inputs.shape
+    # Few rows need every thread that they can use, and many need few barriers.
+    chunks = 1 if rows <= 2048 else 3
+    scales: Tensor | None = None
+    if matrix.format in _ROTATED:
+        prepared, scales = _bytes_and_scales(inputs, rows, matrix.depth, 2)
+    else:
+        prepared = inputs.new_empty(rows, matrix.depth)
+    LIBRARY.call(
+        "hopper_prepare", inputs.get_device(), inputs=inputs.data_ptr(),
+        prepared=prepared.data_ptr(), scales=address(scales), real_rows=real_rows,
+        format=WEIGHT_FORMATS[matrix.format].code, dtype=DTYPE_CODES[inputs.dtype], rows=rows,
+        columns=columns, threads=32 * min(16, -(-matrix.depth // (256 * chunks))),
+    )  # fmt: skip
+    return prepared, scales
+
+
+def _multiply(
+    matrix: Matrix,
+    inputs: Tensor,
+    scales: Tensor | None,
+    routing: Routing,
+    activation: str,
+    kind: int,
+    result: Tensor,
+) -> None:
+    zero = 128 if matrix.format == "group4_wide" else 16  # level_zero in layout.h
+    levels = bytes(level + zero for level in matrix.table).ljust(16)
+    low_levels, high_levels = struct.unpack("qq", levels)
+    LIBRARY.call(
+        "hopper_multiply", inputs.get_device(), inputs=inputs.data_ptr(),
+        data=matrix.data.data_ptr(), input_scales=address(scales), bias=address(matrix.bias),
+        result=result.data_ptr(), table=routing.table.data_ptr(), low_levels=low_levels,
+        high_levels=high_levels, format=WEIGHT_FORMATS[matrix.format].code,
+        scale_type=DTYPE_CODES[matrix.scale_type], dtype=DTYPE_CODES[result.dtype], kind=kind,
+        slots=routing.slots, experts=routing.num_experts, depth=matrix.depth, rows=matrix.rows,
+        parts=matrix.parts, width=result.shape[1], **activation_fields(activation),
+    )  # fmt: skip

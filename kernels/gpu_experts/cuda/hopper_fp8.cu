@@ -1,0 +1,340 @@
+// fp8 experts on the FP8 tensor cores, through gpu_moe's grouped GEMM.
+//
+// That GEMM's loads move rows of 128 bytes, which here are one block of 128 e4m3 values, so it is
+// told of 16-bit matrices with half as many columns. The tensor cores sum one block, and float32
+// takes over from there, with the scales of the token's group and of the weights' block.
+
+#include "kernels/base/cuda/ptx/narrow_mma.cuh"
+#include "kernels/gpu_experts/cuda/gate.cuh"
+#include "kernels/gpu_experts/cuda/instructions.cuh"
+#include "kernels/gpu_moe/cuda/hopper_gemm.cuh"
+
+namespace moekit::gpu_experts {
+namespace {
+
+constexpr int kBlock = 128;
+constexpr float kLargestE4m3 = 448;
+constexpr int kHalfSums = 64;  // A thread's sums in each of a tile's two blocks of weights.
+
+// The floor keeps the reciprocal finite. An infinite value gives an infinite scale, and so NaNs.
+__device__ __forceinline__ float scale_for(float largest) {
+  return fmaxf(largest, 1e-30f) * (1 / kLargestE4m3);
+}
+
+__device__ __forceinline__ uint32_t pack_four(float a, float b, float c, float d) {
+  return pack_e4m3(a, b) | pack_e4m3(c, d) << 16;
+}
+
+constexpr int kRoundThreads = 256;
+constexpr int kRoundValues = 16;
+
+// Eight threads round a group of 128, with zeros past the row's end.
+template <typename T>
+__global__ void __launch_bounds__(kRoundThreads)
+    round_kernel(const uint4* x, uint4* rounded, float* scales, int64_t groups, int row_groups,
+                 int columns) {
+  constexpr int kLanes = kBlock / kRoundValues;
+  const int64_t thread = int64_t{blockIdx.x} * kRoundThreads + threadIdx.x;
+  const int64_t group = thread / kLanes, row = group / row_groups;
+  const int column = (thread - row * row_groups * kLanes) * kRoundValues;
+  allow_next_kernel();
+  float values[kRoundValues], largest = 0;
+#pragma unroll
+  for (int i = 0; i < kRoundValues; i += 8) {
+    const bool is_real = group < groups && column + i < columns;
+    const uint4 v = is_real ? x[(row * columns + column + i) / 8] : uint4{};
+    const uint32_t words[] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float2 pair = unpack<T>(words[j]);
+      values[i + 2 * j] = pair.x, values[i + 2 * j + 1] = pair.y;
+      largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    }
+  }
+  const float scale = scale_for(lane_max<kLanes>(largest)), inverse = 1 / scale;
+  if (group >= groups) return;
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float* v = values + 4 * i;
+    words[i] = pack_four(v[0] * inverse, v[1] * inverse, v[2] * inverse, v[3] * inverse);
+  }
+  rounded[thread] = {words[0], words[1], words[2], words[3]};
+  if (thread % kLanes == 0) scales[group] = scale;
+}
+
+struct Scales {
+  const float* by_row;    // [tokens or rows, depth / 128]
+  const float* by_block;  // [experts, parts, blocks, depth / 128]
+  int blocks;
+};
+
+struct StageScales {
+  float rows[kTileM];
+  float blocks[2];
+};
+
+__device__ __forceinline__ StageScales& scales_of(gemm::Shared& shared, int stage) {
+  return reinterpret_cast<StageScales*>(&shared + 1)[stage];
+}
+
+struct Fp8Loop {
+  static constexpr int kScaleBytes = gemm::kStages * sizeof(StageScales);
+  static constexpr bool kStartsEarly = true;
+
+  // Each producer copies one row's scale, and the first two also those of the weights.
+  class ScaleLoader {
+   public:
+    template <typename Problem>
+    __device__ __forceinline__ ScaleLoader(const Problem& problem, const Tile& tile) {
+      const Operands& operands = problem.operands;
+      const int steps = operands.left_columns / kTileK, half = threadIdx.x % 2;
+      const int row = tile.m + threadIdx.x % kGroupRows +
+                      threadIdx.x / kGroupRows * gemm::slab_stride<Problem::kLeft>(operands);
+      int source = tile.start + min(row, tile.count - 1);
+      if constexpr (Problem::kLeft == Left::kTokens) source = operands.routing.tokens[source];
+      row_ = problem.scales.by_row + int64_t{source} * steps;
+      const int blocks = problem.scales.blocks;
+      const int block = Problem::kRight == Right::kGateUp
+                            ? (2 * tile.expert + half) * blocks + tile.n
+                            : tile.expert * blocks + min(2 * tile.n + half, blocks - 1);
+      block_ = problem.scales.by_block + int64_t{block} * steps;
+    }
+
+    __device__ __forceinline__ void copy(gemm::Shared& shared, int stage, int step) const {
+      const uint32_t to = ptx::shared_address(scales_of(shared, stage).rows + threadIdx.x);
+      ptx::copy_4(to, row_ + step);
+      if (threadIdx.x < 2) ptx::copy_4(to + offsetof(StageScales, blocks), block_ + step);
+    }
+
+   private:
+    const float *row_, *block_;
+  };
+
+  template <typename Problem>
+  static __device__ __forceinline__ void multiply(gemm::Reader& reader, int steps, Sums& sums) {
+    const int row = threadIdx.x / kWarp % 4 * kWarpRows + threadIdx.x % kWarp / 4;
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, reader.ring.advance()) {
+      reader.await();
+      const int stage = uniform(reader.ring.stage);
+      const uint32_t a = reader.left(stage), b = reader.right(stage);
+      const StageScales& scales = scales_of(reader.shared, stage);
+      const float* rows = scales.rows + reader.group * kGroupRows + row;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int first = half * kBlock * kBoxRowBytes;
+        float part[kHalfSums];
+        ptx::fence_sums(part);
+        ptx::begin_mmas();
+        ptx::wgmma_e4m3<false>(part, gemm::operand(a, 0), gemm::operand(b, first));
+#pragma unroll
+        for (int k = 32; k < kBlock; k += 32) {
+          ptx::wgmma_e4m3<true>(part, gemm::operand(a, k), gemm::operand(b, first + k));
+        }
+        ptx::commit_mmas();
+        const float scale[] = {scales.blocks[half] * rows[0], scales.blocks[half] * rows[8]};
+        ptx::wait_for_mmas<0>();
+        ptx::fence_sums(part);
+        if (half == 1) __syncwarp(), reader.release(stage);
+#pragma unroll
+        for (int i = 0; i < kHalfSums; ++i)
+          sums[half * kHalfSums + i] += part[i] * scale[i / 2 % 2];
+      }
+    }
+  }
+};
+
+// Adds the first `real_columns` of `bias` to one block's sums.
+__device__ __forceinline__ void add_block_bias(float* sums, const float* bias, int real_columns) {
+#pragma unroll
+  for (int column = 0; column < kBlock; column += 8) {
+    const float2* pairs = reinterpret_cast<const float2*>(bias + column);
+    const float2 pair = column < real_columns ? __ldg(pairs + threadIdx.x % 4) : float2{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[column / 2 + i] += i % 2 ? pair.y : pair.x;
+  }
+}
+
+// The first product. Its activations are rounded to e4m3 while a warp still holds whole groups.
+template <Right kWeights>
+struct Up {
+  static constexpr Left kLeft = Left::kTokens;
+  static constexpr Right kRight = kWeights;
+
+  Operands operands;
+  CUtensorMap hidden;
+  Scales scales;
+  const float* bias;
+  float* hidden_scales;
+  int width;
+  Gate gating;
+
+  __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
+    if (warp_row(tile) >= tile.count) return;
+    auto& halves = reinterpret_cast<float (&)[2][kHalfSums]>(sums);
+    if constexpr (kRight == Right::kGateUp) {
+      if (bias) {
+        const int first = tile.n * kBlock;
+        const float* gate_bias = bias + int64_t{tile.expert} * 2 * width + first;
+        add_block_bias(sums, gate_bias, width - first);
+        add_block_bias(sums + kHalfSums, gate_bias + width, width - first);
+      }
+      gating.apply(halves[0], halves[1]);
+      round_block(tile, halves[1], tile.n, store);
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int block = 2 * tile.n + half, first = block * kBlock;
+        if (block == scales.blocks) break;
+        auto& values = halves[half];
+        if (bias)
+          add_block_bias(values, bias + int64_t{tile.expert} * width + first, width - first);
+        Gate{Activation::kRelu2}.apply(values, values);
+        round_block(tile, values, block, store);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void round_block(const Tile& tile, const float* values, int block,
+                                              Store& store) const {
+    const int lane = threadIdx.x % 4;
+    Chunk chunk;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float* v = values + 2 * half;
+      float largest = 0;
+#pragma unroll
+      for (int i = 0; i < kHalfSums; i += 4) {
+        largest = fmaxf(largest, fmaxf(fabsf(v[i]), fabsf(v[i + 1])));
+      }
+      const float scale = scale_for(lane_max<4>(largest)), inverse = __fdividef(1, scale);
+      const int row = lane_row(tile, half);
+      if (lane == 0 && row < tile.count) {
+        hidden_scales[int64_t{tile.start + row} * scales.blocks + block] = scale;
+      }
+#pragma unroll
+      for (int i = 0; i < kBlock / 16; ++i, v += 8) {
+        // Of 16 columns, a lane has two in each half and must store four in a row.
+        const uint32_t mine =
+            pack_four(v[0] * inverse, v[1] * inverse, v[4] * inverse, v[5] * inverse);
+        chunk[2 * i + half] = __byte_perm(__shfl_sync(kAllLanes, mine, lane % 2 * 2, 4),
+                                          __shfl_sync(kAllLanes, mine, lane % 2 * 2 + 1, 4),
+                                          lane < 2 ? 0x5410 : 0x7632);
+      }
+    }
+    store.rows(chunk, hidden, InRows{block * kBoxColumns, warp_row(tile), tile.start, tile.count});
+  }
+};
+
+struct Down {
+  static constexpr Left kLeft = Left::kRows;
+  static constexpr Right kRight = Right::kWeights;
+
+  Operands operands;
+  CUtensorMap result;
+  Scales scales;
+  const float* bias;
+  int width;
+  Dtype dtype;
+
+  __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
+    const int first = tile.n * kTileN, row = warp_row(tile);
+    if (row >= tile.count) return;
+    if (bias) {
+      const float* first_bias = bias + int64_t{tile.expert} * width + first;
+      add_block_bias(sums, first_bias, width - first);
+      add_block_bias(sums + kHalfSums, first_bias + kBlock, width - first - kBlock);
+    }
+#pragma unroll
+    for (int index = 0; index < kTileN / kBoxColumns; ++index) {
+      Chunk chunk;
+      if (dtype == Dtype::kFloat16) {
+        pack_chunk<half>(sums, index, chunk);
+      } else {
+        pack_chunk<nv_bfloat16>(sums, index, chunk);
+      }
+      store.rows(chunk, result, InRows{first + index * kBoxColumns, row, tile.start, tile.count});
+    }
+  }
+};
+
+struct RoundCall {
+  uint4 *x, *rounded;
+  float* scales;
+  Dtype dtype;
+  int tokens, columns;
+
+  void run(int, cudaStream_t stream) const {
+    const int row_groups = ceil_div(columns, kBlock);
+    const int64_t groups = int64_t{tokens} * row_groups;
+    constexpr int kGroups = kRoundThreads * kRoundValues / kBlock;
+    with_half_type(dtype, [&](auto element) {
+      launch(round_kernel<decltype(element)>, (groups + kGroups - 1) / kGroups, kRoundThreads, 0,
+             stream, x, rounded, scales, groups, row_groups, columns);
+    });
+  }
+};
+
+struct UpCall {
+  void *x, *weights, *hidden;
+  float *x_scales, *weight_scales, *bias, *hidden_scales;
+  int* table;
+  Activation activation;
+  int slots, experts, depth, width;
+  float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
+
+  void run(int device, cudaStream_t stream) const {
+    const int parts = activation == Activation::kRelu2 ? 1 : 2, blocks = ceil_div(width, kBlock);
+    const CUtensorMap right = stack_map(weights, parts * experts, width, depth / 2, kBlock);
+    const Operands operands{
+        {}, right, x, depth / 2, ceil_div(parts * blocks, 2), Routing(table, slots, experts)};
+    const CUtensorMap map =
+        ragged_map(hidden, blocks * kBoxColumns, blocks * kBoxColumns, kWarpRows);
+    const Scales scales{x_scales, weight_scales, blocks};
+    const Gate gating{activation, {scale, gate_limit, up_limit, up_offset, gate_cap, up_cap}};
+    if (parts == 2) {
+      launch_gemm<Fp8Loop>(
+          device, stream,
+          Up<Right::kGateUp>{operands, map, scales, bias, hidden_scales, width, gating});
+    } else {
+      launch_gemm<Fp8Loop>(
+          device, stream,
+          Up<Right::kWeights>{operands, map, scales, bias, hidden_scales, width, gating});
+    }
+  }
+};
+
+struct DownCall {
+  void *hidden, *weights, *result;
+  float *hidden_scales, *weight_scales, *bias;
+  int* table;
+  Dtype dtype;
+  int slots, experts, depth, width;
+
+  void run(int device, cudaStream_t stream) const {
+    const Operands operands{ragged_map(hidden, depth / 2, depth / 2, kGroupRows),
+                            stack_map(weights, experts, width, depth / 2, kBlock),
+                            nullptr,
+                            depth / 2,
+                            ceil_div(width, kTileN),
+                            Routing(table, slots, experts)};
+    const Scales scales{hidden_scales, weight_scales, ceil_div(width, kBlock)};
+    launch_gemm<Fp8Loop>(
+        device, stream,
+        Down{operands, ragged_map(result, width, width, kWarpRows), scales, bias, width, dtype});
+  }
+};
+
+}  // namespace
+
+MOEKIT_EXPORT(hopper_round_fp8, RoundCall, x, rounded, scales, dtype, tokens, columns)
+MOEKIT_EXPORT(hopper_up_fp8, UpCall, x, weights, hidden, x_scales, weight_scales, bias,
+              hidden_scales, table, activation, slots, experts, depth, width, scale, gate_limit,
+              up_limit, up_offset, gate_cap, up_cap)
+MOEKIT_EXPORT(hopper_down_fp8, DownCall, hidden, weights, result, hidden_scales, weight_scales,
+              bias, table, dtype, slots, experts, depth, width)
+
+}  // namespace moekit::gpu_experts

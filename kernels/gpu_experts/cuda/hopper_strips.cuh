@@ -1,0 +1,220 @@
+// Turns the packed strips of formats/layout.h into wgmma's left operand, in registers.
+//
+// A stage holds, for each strip, the lines that meet 128 bytes of a token, with the 128-byte
+// swizzle, and the piece of the strip's head that belongs to them. Two warps share a strip. A lane
+// takes 8 bytes, which are two neighbouring rows, from every fourth line, and these are its two
+// rows of the operand. What a lane reads from a line fills its own registers with no shuffle, so
+// the depth comes out in another order, in which hopper_rows.cu also puts the tokens.
+#pragma once
+
+#include "kernels/gpu_experts/cuda/codebook.cuh"
+#include "kernels/gpu_moe/cuda/common.cuh"
+
+namespace moekit::gpu_experts::strips {
+
+// The operands of a stage's four products.
+using Fragments = uint32_t[4][4];
+
+// How a matrix is coded. `extras` is extras_offset(depth).
+struct Code {
+  Format format;
+  Dtype scale_type;
+  int extras;
+  uint4 levels;  // A group format's table, plus its level_zero.
+};
+
+// A shuffle that changes nothing. Without it, the compiler saves a register by computing the value
+// again in every step.
+__device__ __forceinline__ int kept(int value) { return __shfl_xor_sync(kAllLanes, value, 0); }
+
+// A row of int8 tokens: the size of a step, and the sum of its values.
+struct alignas(8) RowScale {
+  float step;
+  int sum;
+};
+
+// Where a lane works. Lanes 8 apart have the same rows of the gate and of the up projection.
+struct Place {
+  int quarter = threadIdx.x % 4;
+  int is_second = threadIdx.x / 8 % 2;  // half of the strip
+  // Its 16 bytes of a line. Half a warp reads pieces p and p + 4 of four lines, which the swizzle
+  // spreads over all banks.
+  int piece = 4 * is_second + threadIdx.x / kWarp % 2 * 2 + threadIdx.x / 16 % 2;
+  int row = 4 * piece + threadIdx.x / 4 % 2 * 2;
+
+  int offset = kept(quarter * kLineBytes + (piece ^ quarter) * 16 + row % 4 * 4);
+  int choice_shift = kept(4 * piece);
+
+  // Its words of line 4 * index + quarter.
+  __device__ __forceinline__ uint2 words(const char* lines, int index) const {
+    return *reinterpret_cast<const uint2*>(lines + (offset ^ index % 2 * 64) +
+                                           4 * index * kLineBytes);
+  }
+};
+
+// A faster `look_up` for bytes below 128. A selector of 8 or more gives their sign, which is 0.
+__device__ __forceinline__ uint2 look_up_small(uint4 table, uint32_t word) {
+  const auto four = [&](int shift) {
+    return permute(table.x, table.y, word >> shift) +
+           permute(table.z, table.w, (word ^ 0x88888888) >> shift);
+  };
+  return {four(0), four(16)};
+}
+
+// Where one 16-byte piece of a stage's head comes from: offset + (step >> shift) * stride.
+struct HeadSource {
+  int offset, stride, shift;
+};
+
+struct Int8 {
+  using Element = int8_t;
+  static constexpr int kLines = 32, kHeadBytes = 0, kStages = 4, kZero = kInt8Zero;
+  struct Tables {};
+
+  static __device__ __forceinline__ void decode(const Code&, const Tables&, const Place& place,
+                                                const char* lines, const char*, Fragments& a) {
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      const uint2 words = place.words(lines, index);
+      a[index / 2][index % 2 * 2] = words.x;
+      a[index / 2][index % 2 * 2 + 1] = words.y;
+    }
+  }
+};
+
+struct Int4 {
+  using Element = int8_t;
+  static constexpr int kLines = 16, kHeadBytes = 4 * kLines, kStages = 5, kZero = kInt4Zero;
+  // Eight lanes load at once, and each has a copy in banks of its own.
+  struct Tables {
+    uint4 levels[16][8];
+  };
+
+  static __device__ __forceinline__ HeadSource head_source(const Code&, int piece) {
+    return {kChoicesOffset + 16 * piece, kHeadBytes, 0};
+  }
+
+  static __device__ __forceinline__ void decode(const Code&, const Tables& tables,
+                                                const Place& place, const char* lines,
+                                                const char* head, Fragments& a) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const uint32_t choices = reinterpret_cast<const uint32_t*>(head)[4 * index + place.quarter];
+      const uint4 table = tables.levels[choices >> place.choice_shift & 15][threadIdx.x % 8];
+      const uint2 words = place.words(lines, index);
+      const uint2 upper = look_up_small(table, words.x), lower = look_up_small(table, words.y);
+      a[index][0] = upper.x, a[index][1] = lower.x, a[index][2] = upper.y, a[index][3] = lower.y;
+    }
+  }
+};
+
+// All five group formats. A weight is computed in float32 and rounded once, to `T`.
+template <typename T>
+struct Groups {
+  using Element = T;
+  // The head has two groups' scales, and then their offsets, zero points or units.
+  static constexpr int kLines = 8, kHeadBytes = 256, kStages = 6;
+  struct Tables {};
+
+  static __device__ __forceinline__ HeadSource head_source(const Code& code, int piece) {
+    if (piece < 8) return {16 * piece, 128, 0};
+    return {code.extras + 16 * (piece - 8), code.format == Format::kGroup4Zero ? 64 : 128,
+            code.format == Format::kGroup4K ? 2 : 0};
+  }
+
+  static __device__ __forceinline__ void decode(const Code& code, const Tables&, const Place& place,
+                                                const char* lines, const char* head, Fragments& a) {
+    const uint32_t* pairs = reinterpret_cast<const uint32_t*>(head) + place.row / 2;
+    const uint2 words[] = {place.words(lines, 0), place.words(lines, 1)};
+    const auto with_table = [&](auto look_up, float zero) {
+#pragma unroll
+      for (int group = 0; group < 2; ++group) {
+        const float2 scales = read_pair(code, pairs[16 * group]);
+        from_levels(look_up(code.levels, words[group].x), zero, scales.x, a, group, 0);
+        from_levels(look_up(code.levels, words[group].y), zero, scales.y, a, group, 1);
+      }
+    };
+    if (code.format == Format::kGroup4) return with_table(look_up_small, kGroup4Zero);
+    if (code.format == Format::kGroup4Wide) return with_table(look_up, kInt8Zero);
+    float2 scales[2], offsets[2];
+    read_affine(code, pairs, scales, offsets);
+#pragma unroll
+    for (int group = 0; group < 2; ++group) {
+      from_nibbles(words[group].x, scales[group].x, offsets[group].x, a, group, 0);
+      from_nibbles(words[group].y, scales[group].y, offsets[group].y, a, group, 1);
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ float2 read_pair(const Code& code, uint32_t bits) {
+    return code.scale_type == Dtype::kFloat16 ? unpack<half>(bits) : unpack<nv_bfloat16>(bits);
+  }
+
+  // 128 + byte `index`, which is below 128, with no conversion.
+  static __device__ __forceinline__ float above_128(uint32_t bytes, int index) {
+    return __uint_as_float(permute(bytes, 0x43000000, 0x7044 | index << 8));
+  }
+
+  static __device__ __forceinline__ float above_32768(uint32_t bytes, int index) {
+    return __uint_as_float(permute(bytes, 0x47000000, 0x7404 | index << 4));
+  }
+
+  static __device__ __forceinline__ void read_affine(const Code& code, const uint32_t* pairs,
+                                                     float2 (&scales)[2], float2 (&offsets)[2]) {
+    const uint32_t firsts[] = {pairs[0], pairs[16]}, extras[] = {pairs[32], pairs[48]};
+    const auto byte = [](uint32_t bytes, int index) { return above_32768(bytes, index) - 32768; };
+    if (code.format == Format::kGroup4K) {
+      const float2 scale_units = unpack<half>(extras[0]), offset_units = unpack<half>(extras[1]);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        scales[i] = {byte(firsts[i], 0) * scale_units.x, byte(firsts[i], 2) * scale_units.y};
+        offsets[i] = {byte(firsts[i], 1) * offset_units.x, byte(firsts[i], 3) * offset_units.y};
+      }
+    } else if (code.format == Format::kGroup4Zero) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        scales[i] = read_pair(code, firsts[i]);
+        offsets[i] = {-byte(extras[0], i) * scales[i].x, -byte(extras[0], 2 + i) * scales[i].y};
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        scales[i] = read_pair(code, firsts[i]), offsets[i] = read_pair(code, extras[i]);
+      }
+    }
+  }
+
+  // Pair p of a word's 8 weights goes to register p % 2 of the group's product p / 2.
+  static __device__ __forceinline__ uint32_t& target(Fragments& a, int group, int row, int pair) {
+    return a[2 * group + pair / 2][pair % 2 * 2 + row];
+  }
+
+  static __device__ __forceinline__ void from_levels(uint2 levels, float zero, float scale,
+                                                     Fragments& a, int group, int row) {
+    const float base = -(32768 + zero) * scale;  // Exact, since a scale has at most 11 bits.
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const uint32_t bytes = pair % 2 ? levels.y : levels.x;
+      target(a, group, row, pair) = pack<T>(fmaf(above_32768(bytes, pair / 2), scale, base),
+                                            fmaf(above_32768(bytes, pair / 2 + 2), scale, base));
+    }
+  }
+
+  static __device__ __forceinline__ void from_nibbles(uint32_t word, float scale, float offset,
+                                                      Fragments& a, int group, int row) {
+    const float base = fmaf(-128, scale, offset);
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const uint32_t bytes = word >> pair / 2 * 4 & 0x0f0f0f0f;
+      target(a, group, row, pair) = pack<T>(fmaf(above_128(bytes, pair % 2 * 2), scale, base),
+                                            fmaf(above_128(bytes, pair % 2 * 2 + 1), scale, base));
+    }
+  }
+};
+
+// Where the group formats need pair `index` of a token: each 16 pairs are transposed as 4 x 4.
+__host__ __device__ constexpr int interleaved(int index) {
+  return (index & ~15) | (index & 3) << 2 | (index >> 2 & 3);
+}
+
+}  // namespace moekit::gpu_experts::strips
