@@ -39,7 +39,7 @@ def rates(timings: Mapping[Any, Timing]) -> dict[str, float]:
     best: dict[str, float] = {}
     for probe, timing in timings.items():
         if isinstance(probe, Probe):
-            rate = probe.work / (timing.on_device or timing).median
+            rate = probe.work / timing.kernel_median
             best[probe.name] = max(rate, best.get(probe.name, 0.0))
     return best
 

@@ -147,7 +147,7 @@ class Runner:
         final = {item: calls[item] for shortlist in shortlists for item in shortlist}
         timings = self.time(final | ceilings.calls(probes), label) if final or probes else {}
         for shortlist in shortlists:
-            fastest = min(shortlist, key=lambda item: timings[item].median)
+            fastest = min(shortlist, key=lambda item: timings[item].kernel_median)
             fastest.timing = timings[fastest]
         return ceilings.rates(timings)
 
@@ -159,7 +159,7 @@ class Runner:
         trial = Schedule(seconds=self.schedule.seconds / 4, rounds=1)
         label += f": {next(iter(variants)).name}'s best settings"
         timings = measure(variants, trial, device=self.device, label=label)
-        seconds = {item: timing.median for item, timing in timings.items()}
+        seconds = {item: timing.kernel_median for item, timing in timings.items()}
         fastest = sorted(seconds, key=seconds.__getitem__)[:_SHORTLIST]
         for item in fastest:
             item.extra["tried"] = [{**v.variant, "median_us": s * 1e6} for v, s in seconds.items()]

@@ -30,6 +30,11 @@ class Timing:
         return statistics.median(self.samples)
 
     @property
+    def kernel_median(self) -> float:
+        """Without the launch and the wait, where the device timed the calls too."""
+        return (self.on_device or self).median
+
+    @property
     def spread(self) -> float | None:
         """The interquartile range over the median."""
         if len(self.samples) < 2:

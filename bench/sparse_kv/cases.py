@@ -136,7 +136,7 @@ def _add_shares(implementations: list[Implementation]) -> None:
     """On a GPU, the ceilings are in device time, so the shares are too."""
     for item in implementations:
         if item.timing and item.nbytes:
-            seconds = (item.timing.on_device or item.timing).median
+            seconds = item.timing.kernel_median
             item.extra["share_of_copy"] = item.nbytes / seconds / 1e9 / item.ceilings[COPY]
             if item.operations and (peak := item.ceilings.get(_PEAK)):
                 item.extra["share_of_peak"] = item.operations / seconds / 1e12 / peak
