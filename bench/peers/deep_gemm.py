@@ -44,7 +44,8 @@ class DeepGemm(GpuEngine):
     def variants(self, x: Tensor, ids: Tensor, weights: Tensor) -> Iterator[Variant]:
         counts = ids.flatten().bincount(minlength=len(self._layer.down[0]))
         most = int(counts.max())
-        if most <= _TILE:
+        # The masked layout visits every expert, which is slow while most of them have no token.
+        if most <= _TILE and ids.numel() >= len(counts):
             yield self._variant(x, ids, weights, _TILE, counts.int())
         yield self._variant(x, ids, weights, _SMALL_TILE if most <= _SMALL_TILE else _TILE, None)
 
