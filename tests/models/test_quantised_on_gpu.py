@@ -14,6 +14,11 @@ pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
 
 
+def gptq(folder):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
+    return formats.from_sample("gptq", folder, settings)
+
+
 def batch(tokens):
     generator = torch.Generator().manual_seed(tokens)
     weights, ids = torch.randn(tokens, tiny.EXPERTS, generator=generator).softmax(-1).topk(2)
@@ -31,10 +36,9 @@ def assert_layers_match(model, reference, format):
 
 
 @pytest.mark.parametrize("on_gpu", [3, 8])
-@pytest.mark.parametrize("format", ["fp8", "group4"])
+@pytest.mark.parametrize("format", ["fp8", "group4_zero"])
 def test_a_quantised_checkpoint_runs_as_stored(format, on_gpu, tmp_path):
-    is_fp8 = format == "fp8"
-    reference = formats.fp8("qwen3_moe", tmp_path) if is_fp8 else formats.gpt_oss_mxfp4(tmp_path)
+    reference = formats.fp8("qwen3_moe", tmp_path) if format == "fp8" else gptq(tmp_path)
     model = load_model(tmp_path, device="cuda", gpu_experts=on_gpu)
     assert_layers_match(model, reference, format)
     prompt = tiny.tokens(4, batch=1).cuda()
@@ -61,7 +65,7 @@ def test_the_experts_follow_the_model_off_the_gpu_and_back(tmp_path):
 
 
 def test_gradients_reach_the_input_as_through_unquantised_experts(tmp_path):
-    formats.gpt_oss_mxfp4(tmp_path)
+    gptq(tmp_path)
     gradients = []
     for format in None, "bf16":
         module = tiny.experts_of(load_model(tmp_path, format, device="cuda", gpu_experts=8))[0]
