@@ -28,7 +28,7 @@ COMMANDS = {
     "verify": Command("tools.verify", "check and time a kernel against its reference"),
     "report": Command("tools.report", "turn benchmark records into a page and plots"),
     "pack": Command("tools.pack", "quantise and store a checkpoint's experts"),
-    "info": Command("tools.info", "show what this machine and this build support"),
+    "info": Command("tools.info", "show what this machine supports, or whether a model fits it"),
 }
 
 

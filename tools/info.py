@@ -1,4 +1,10 @@
-"""Shows which code paths this machine has, which one is chosen, and why."""
+"""Shows which code paths this machine has, or whether a model fits it and how fast it will run.
+
+moekit info
+moekit info MODEL [--context=8192]
+
+MODEL is a Hugging Face name, a folder or a GGUF file. No weights are downloaded or read.
+"""
 
 import importlib.metadata
 import os
@@ -6,12 +12,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from absl import flags
 
 import moekit
 from moekit import _cli
 from moekit._machine import usable_cpus
 from moekit.kernels import cpu_moe
 from moekit.kernels.cpu_moe import tuning
+
+_CONTEXT = flags.DEFINE_integer("context", 8192, "The tokens to have room for.", lower_bound=1)
+_GGUF_FILE = flags.DEFINE_string("gguf_file", None, "A GGUF file to take the weights from.")
+_REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit on the hub.")
+_THREADS = flags.DEFINE_integer("threads", None, "Default: every usable core.", lower_bound=1)
 
 
 def _version(package: str) -> str:
@@ -39,9 +51,24 @@ def _gpus() -> str:
     return f"{', '.join(names) or 'none'}; the CUDA library is {'' if built else 'not '}built"
 
 
+def _show_model(name: str) -> None:
+    try:
+        from moekit.kernels.models import read_outline
+        from moekit.tools._model_info import describe
+
+        outline = read_outline(name, _GGUF_FILE.value, _REVISION.value)
+    except (ImportError, ValueError) as error:
+        raise _cli.UsageError(str(error)) from error
+    for line in describe(name, outline, _CONTEXT.value, cpu_moe.CpuPool(_THREADS.value)):
+        print(line)
+
+
 def main(argv: list[str]) -> None:
+    if argv[2:]:
+        raise _cli.UsageError(f"unexpected argument {argv[2]!r}")
     if argv[1:]:
-        raise _cli.UsageError(f"unexpected argument {argv[1]!r}")
+        _show_model(argv[1])
+        return
     forced, pool, table = os.environ.get("MOEKIT_ISA"), cpu_moe.CpuPool(), tuning.table_path()
     nodes = ", ".join(f"{count} on node {node}" for node, count in pool.threads_per_node.items())
     print(f"moekit {moekit.__version__}; {', '.join(map(_version, ['torch', 'triton']))}")

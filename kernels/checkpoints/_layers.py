@@ -55,6 +55,15 @@ class Geometry:
     has_bias: bool
     parameters: tuple[str, ...] = ()  # The paths of those that hold its matrices; down is last.
 
+    def expert_nbytes(self, format: str | torch.dtype) -> int:
+        """The memory that one expert takes in a format, or unquantised in a type."""
+        hidden, width = self.hidden_size, self.intermediate_size
+        inward = width * (2 if self.gating.gated else 1)
+        biases = (inward + hidden) * self.has_bias
+        if isinstance(format, torch.dtype):
+            return ((inward + width) * hidden + biases) * format.itemsize
+        return expert_nbytes(format, hidden, width, self.gating.activation) + 4 * biases
+
 
 class Matrix(NamedTuple):
     weight: Weight
@@ -108,16 +117,6 @@ class Layer(abc.ABC):
     @abc.abstractmethod
     def gpu_format(self, format: str | None) -> str | None:
         """What `pack_for_gpu` gives, or None if the GPU's experts are not to be quantised."""
-
-    def expert_nbytes(self, format: str | None, dtype: torch.dtype) -> tuple[int, int]:
-        """The memory that one expert takes on the GPU, and on the CPU. No weight is converted."""
-        shape, on_gpu = self.geometry, self.gpu_format(format)
-        sizes = shape.hidden_size, shape.intermediate_size, shape.gating.activation
-        inward = shape.intermediate_size * (2 if shape.gating.gated else 1)
-        biases = (inward + shape.hidden_size) * shape.has_bias
-        plain = ((inward + shape.intermediate_size) * shape.hidden_size + biases) * dtype.itemsize
-        gpu = expert_nbytes(on_gpu, *sizes) + 4 * biases if on_gpu else plain
-        return gpu, expert_nbytes(self.cpu_format(format), *sizes) + 4 * biases
 
 
 @dataclasses.dataclass

@@ -9,11 +9,22 @@ if importlib.util.find_spec("transformers") is None:
     )
 
 from moekit.kernels.models import _backend
+from moekit.kernels.models._estimate import Estimate, estimates, read_outline
 from moekit.kernels.models._load import load_model
+from moekit.kernels.models._outline import Outline
 from moekit.kernels.models._pack import pack_model
 from moekit.kernels.models._placement import count_routing
 from moekit.kernels.models._tokenizer import load_tokenizer
 
-__all__ = ["count_routing", "load_model", "load_tokenizer", "pack_model"]
+__all__ = [
+    "Estimate",
+    "Outline",
+    "count_routing",
+    "estimates",
+    "load_model",
+    "load_tokenizer",
+    "pack_model",
+    "read_outline",
+]
 
 _backend.register()

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,18 +76,18 @@ def open_checkpoint(
     *,
     verify: bool = True,
     adapter: PathLike | None = None,
+    before_download: Callable[[Files, Any], object] = lambda files, skeleton: None,
 ) -> Checkpoint:
+    """`before_download` may refuse a model on the hub, given its small files and its skeleton."""
     files, gguf_file = find_files(name_or_dir, gguf_file, revision)
     gguf = None
     if gguf_file is not None and not _has_config(files):
         gguf = checkpoints.open_gguf(files, os.fspath(gguf_file))
         files = describe(files.name, gguf.first_part, gguf.shapes())
-    skeleton = _skeleton(files)
+    skeleton = read_skeleton(files)
     geometries = expert_layers(skeleton)
-    if not geometries:
-        raise UnsupportedModelError(
-            f"{type(skeleton).__name__} has no layers with transformers' experts interface"
-        )
+    if files.on_hub:
+        before_download(files, skeleton)
     if packed := gguf_file is None and files.is_packed():
         folder = checkpoints.PackedFolder(files, len(geometries), verify=verify)
         matching = Matching(skeleton, folder.dense, folder.path)
@@ -181,6 +181,15 @@ def _warn_of_the_rest(files: Files, skeleton: Any, unused: Sequence[str]) -> lis
         stacklevel=4,
     )
     return in_text
+
+
+def read_skeleton(files: Files) -> Any:
+    skeleton = _skeleton(files)
+    if not expert_layers(skeleton):
+        raise UnsupportedModelError(
+            f"{type(skeleton).__name__} has no layers with transformers' experts interface"
+        )
+    return skeleton
 
 
 def _skeleton(files: Files) -> Any:

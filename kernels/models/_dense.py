@@ -59,11 +59,13 @@ def dense_layers(checkpoint: Checkpoint) -> dict[str, str]:
     return {
         name: checkpoint.sources[f"{name}.weight"]
         for name, module in checkpoint.skeleton.named_modules()
-        if type(module) is torch.nn.Linear
-        and name.rpartition(".")[2] in _NAMES
-        and _ROUTERS.isdisjoint(name.split("."))
-        and f"{name}.weight" in checkpoint.sources
+        if is_packable(name, module) and f"{name}.weight" in checkpoint.sources
     }
+
+
+def is_packable(name: str, module: torch.nn.Module) -> bool:
+    is_listed = name.rpartition(".")[2] in _NAMES and _ROUTERS.isdisjoint(name.split("."))
+    return is_listed and type(module) is torch.nn.Linear
 
 
 def replaced_weights(checkpoint: Checkpoint) -> set[str]:

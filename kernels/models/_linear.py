@@ -147,15 +147,17 @@ def _typed_by_weight(model: torch.nn.Module) -> set[str]:
     return {name for text in code for name in re.findall(r"\.(\w+)\.weight\.dtype", text)}
 
 
+def narrowable_linears(model: torch.nn.Module) -> list[str]:
+    listed = _NAMES - _typed_by_weight(model)
+    names = (name for name, module in model.named_modules() if type(module) is torch.nn.Linear)
+    return [name for name in names if name.rpartition(".")[2] in listed]
+
+
 def narrow_linears(model: torch.nn.Module, pool: CpuPool) -> None:
     """Replaces each listed float32 layer whose values all fit bf16."""
-    narrowable = set(_NAMES) - _typed_by_weight(model)
-    names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
     parameters = model.named_parameters(remove_duplicate=False)
     uses = collections.Counter(id(parameter) for _, parameter in parameters)
-    for name in names:
-        if name.rpartition(".")[2] not in narrowable:
-            continue
+    for name in narrowable_linears(model):
         layer = model.get_submodule(name)
         weight = layer.get_parameter("weight")
         if (narrow := narrowed(weight.detach())) is not None:

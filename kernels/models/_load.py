@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.utils.logging import tqdm
 
-from moekit.kernels.checkpoints import CheckpointError, read_json, warn_of_growth
+from moekit.kernels.checkpoints import CheckpointError, Files, read_json, warn_of_growth
 from moekit.kernels.cpu_moe import CpuPool, default_pool
 from moekit.kernels.models import graph, native, offload
 from moekit.kernels.models._architectures import drop_matrices, install_experts, replaced_parameters
@@ -21,10 +21,11 @@ from moekit.kernels.models._dense import (
     replaced_weights,
 )
 from moekit.kernels.models._linear import narrow_linears
-from moekit.kernels.models._memory_plan import plan
+from moekit.kernels.models._memory_plan import Request, plan
 from moekit.kernels.models._methods import replace_methods
 from moekit.kernels.models._module import PackedExperts, join_layers
 from moekit.kernels.models._multimodal import left_out, text_only
+from moekit.kernels.models._outline import Outline
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -68,8 +69,8 @@ def load_model(
         routing_counts: From `count_routing`. It puts the busiest experts on the GPU.
         stream_experts: The share of the CPU's experts that a long prompt copies to the GPU and runs
             there, from 0 to 1. "auto" chooses it from the prompt's length and measured rates.
-        context: The tokens that the GPU must have room for beside the weights: by default 8192 with
-            "auto". It does not limit what the model accepts.
+        context: The tokens that the device must have room for beside the weights: by default 8192
+            with "auto". It does not limit what the model accepts.
         pool: The threads that run the CPU's experts.
         revision: The branch, tag or commit of a model on the hub.
         attn_implementation: As in `from_pretrained`.
@@ -85,14 +86,28 @@ def load_model(
     device = _device(device)
     if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
         raise ValueError(f"dtype must be {', '.join(_DTYPES)} or 'auto'; got {dtype!r}")
-    checkpoint = open_checkpoint(name_or_dir, gguf_file, revision, verify=verify, adapter=adapter)
-    if dtype is None:
-        dtype = torch.float32 if device.type == "cpu" else "auto"
-    if isinstance(dtype, str):
-        dtype = _DTYPES.get(dtype, checkpoint.dtype)
-    layers = checkpoint.layers
-    wishes = gpu_experts, routing_counts, context, stream_experts != 0
-    placement = plan(checkpoint, format, dtype, device, *wishes)
+    asked = dtype or (torch.float32 if device.type == "cpu" else "auto")
+
+    def request(outline: Outline) -> Request:
+        chosen = _DTYPES.get(asked, outline.dtype) if isinstance(asked, str) else asked
+        wishes = gpu_experts, routing_counts, context, stream_experts != 0
+        return Request(format, dense_format, chosen, device, *wishes)
+
+    def require_room(files: Files, skeleton: Any) -> None:
+        if not files.is_packed():  # Only its headers tell a packed model's format.
+            outline = Outline.from_config(files, skeleton, gguf_file is not None)
+            plan(outline, request(outline), announce=False)
+
+    checkpoint = open_checkpoint(
+        name_or_dir,
+        gguf_file,
+        revision,
+        verify=verify,
+        adapter=adapter,
+        before_download=require_room,
+    )
+    outline, layers = Outline.from_checkpoint(checkpoint), checkpoint.layers
+    placement, dtype = plan(outline, request(outline)), request(outline).dtype
 
     warn_of_growth(layers, format)
     dense_format = choose_dense_format(checkpoint, dense_format) if device.type == "cpu" else None

@@ -3,14 +3,15 @@
 import dataclasses
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from moekit._machine import available_on_gpu, require_memory, size
 from moekit.kernels.base.torch.checks import check_integer
 from moekit.kernels.models import graph, offload
-from moekit.kernels.models._checkpoint import Checkpoint
+from moekit.kernels.models._cache_size import kept_tokens, setting, values_per_token
+from moekit.kernels.models._outline import Outline
 from moekit.kernels.models._placement import layer_counts, place
 
 Placement = list[list[int]]  # Each layer's GPU experts.
@@ -18,79 +19,105 @@ Placement = list[list[int]]  # Each layer's GPU experts.
 _DEFAULT_CONTEXT = 8192
 # What "auto" leaves free for cuBLAS, for kernels that load at first use, and for the allocator.
 _MARGIN_BYTES = 768 * 2**20
+# On the CPU a prompt runs in chunks, and a token's activations take about this many hidden states.
+_CHUNK_TOKENS, _HIDDEN_STATES = 2048, 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments of `load_model` that its memory depends on."""
+
+    format: str | None
+    dense_format: str | None
+    dtype: torch.dtype
+    device: torch.device
+    gpu_experts: Any = 0
+    routing_counts: Any = None
+    context: int | None = None
+    streams: bool = True
+
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.gpu_experts, str) and self.gpu_experts == "auto"
+
+    @property
+    def tokens(self) -> int:
+        if self.context is None:
+            return _DEFAULT_CONTEXT if self.is_auto else 0
+        return check_integer("context", self.context, 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
     """In bytes. `on_gpu` and `on_cpu` give one expert of each layer, on that side."""
 
+    request: Request
     dense: int
-    context_tokens: int
     context: int  # The cache, and the working memory of a prompt.
     experts: Sequence[int]  # How many each layer has.
     on_gpu: Sequence[int]
     on_cpu: Sequence[int]
-    streams: bool = True
+    cache: int = 0  # On the CPU, the cache alone.
+
+    @classmethod
+    def of(cls, outline: Outline, request: Request) -> Self:
+        config, tokens, dtype = outline.skeleton.config, request.tokens, request.dtype
+        is_cpu, cache = request.device.type == "cpu", 0
+        if is_cpu:
+            value_bytes = 2 if outline.dense_format or request.dense_format else dtype.itemsize
+            cache = sum(kept_tokens(config, tokens)) * values_per_token(config) * value_bytes
+            state_bytes = 4 * setting(config, "hidden_size")
+            context = cache + min(tokens, _CHUNK_TOKENS) * _HIDDEN_STATES * state_bytes
+        else:
+            context = graph.reserved_bytes(config, dtype, tokens) if tokens else 0
+        dense = outline.dense_bytes(request.dense_format, dtype, is_cpu).held
+        counts = [geometry.num_experts for geometry in outline.geometries]
+        on_gpu, on_cpu = outline.expert_bytes(request.format, dtype)
+        return cls(request, dense, context, counts, on_gpu, on_cpu, cache)
 
     def left_on_cpu(self, placement: Placement) -> list[int]:
         return [count - len(chosen) for count, chosen in zip(self.experts, placement, strict=True)]
 
     def gpu_parts(self, placement: Placement) -> dict[str, int]:
-        left = self.left_on_cpu(placement)
-        buffers = (offload.buffer_bytes(b, n) for b, n in zip(self.on_cpu, left, strict=True) if n)
+        left = zip(self.on_cpu, self.left_on_cpu(placement), strict=True)
+        buffers = [offload.buffer_bytes(b, n) for b, n in left if n and self.request.streams]
         return {
             "experts": sum(b * len(e) for b, e in zip(self.on_gpu, placement, strict=True)),
-            "other weights": self.dense,
-            f"a context of {self.context_tokens} tokens": self.context,
-            "streaming the CPU's experts": max(buffers, default=0) * self.streams,
+            **self._beside_experts(),
+            "streaming the CPU's experts": max(buffers, default=0),
         }
 
-    def host_bytes(self, placement: Placement) -> int:
-        return sum(b * n for b, n in zip(self.on_cpu, self.left_on_cpu(placement), strict=True))
+    def host_parts(self, placement: Placement) -> dict[str, int]:
+        left = zip(self.on_cpu, self.left_on_cpu(placement), strict=True)
+        rest = self._beside_experts() if self.request.device.type == "cpu" else {}
+        return {"experts": sum(nbytes * count for nbytes, count in left), **rest}
+
+    def _beside_experts(self) -> dict[str, int]:
+        context = f"a context of {self.request.tokens} tokens"
+        return {"other weights": self.dense, context: self.context}
 
 
-def plan(
-    checkpoint: Checkpoint,
-    format: str | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    gpu_experts: Any,
-    routing_counts: Any,
-    context: int | None,
-    streams: bool = True,
-) -> Placement:
-    """Places the experts as `load_model`'s arguments ask, or raises MemoryError with the sizes."""
-    is_auto = isinstance(gpu_experts, str) and gpu_experts == "auto"
-    tokens = _DEFAULT_CONTEXT * is_auto if context is None else check_integer("context", context, 1)
-    sizes = dataclasses.replace(_sizes(checkpoint, format, dtype, tokens), streams=streams)
+def plan(outline: Outline, request: Request, announce: bool = True) -> Placement:
+    """Places the experts as asked, or raises MemoryError with the sizes."""
+    sizes, counts = Sizes.of(outline, request), request.routing_counts
     shape = len(sizes.experts), min(sizes.experts)
-    placement = [] if is_auto else place(gpu_experts, routing_counts, *shape)
-    if device.type == "cpu" and (is_auto or any(placement)):
+    placement = [] if request.is_auto else place(request.gpu_experts, counts, *shape)
+    if request.device.type == "cpu" and (request.is_auto or any(placement)):
         raise ValueError('gpu_experts needs device="cuda"')
-    if is_auto:
-        placement = fill(sizes, layer_counts(routing_counts, *shape), device)
-    require_room(sizes, placement, device, mapped=checkpoint.packed)
-    if is_auto:
-        print(describe(sizes, placement, device), file=sys.stderr)
+    if request.is_auto:
+        placement = fill(sizes, layer_counts(counts, *shape))
+    require_room(sizes, placement, mapped=outline.packed)
+    if request.is_auto and announce:
+        print(describe(sizes, placement), file=sys.stderr)
     return placement
 
 
-def _sizes(checkpoint: Checkpoint, format: str | None, dtype: torch.dtype, tokens: int) -> Sizes:
-    layers, model = checkpoint.layers, checkpoint.skeleton
-    matrices = {name for layer in layers for name in layer.geometry.parameters}
-    dense = sum(p.numel() for name, p in model.named_parameters() if name not in matrices)
-    context = graph.reserved_bytes(model.config, dtype, tokens) if tokens else 0
-    counts = [layer.geometry.num_experts for layer in layers]
-    on_gpu, on_cpu = zip(*(layer.expert_nbytes(format, dtype) for layer in layers), strict=True)
-    return Sizes(dense * dtype.itemsize, tokens, context, counts, on_gpu, on_cpu)
-
-
-def fill(sizes: Sizes, counts: torch.Tensor, device: torch.device) -> Placement:
+def fill(sizes: Sizes, counts: torch.Tensor) -> Placement:
     """As many experts as fit, those with the most `counts` for their size first.
 
     Equal counts fill one layer after another, since a whole layer needs no trip to the CPU.
     """
-    layers, room = len(sizes.on_gpu), available_on_gpu(device) - _MARGIN_BYTES
+    layers, room = len(sizes.on_gpu), available_on_gpu(sizes.request.device) - _MARGIN_BYTES
     everything = [list(range(count)) for count in sizes.experts]
     if sum(sizes.gpu_parts(everything).values()) <= room:
         return everything
@@ -102,25 +129,27 @@ def fill(sizes: Sizes, counts: torch.Tensor, device: torch.device) -> Placement:
     return [row.nonzero().flatten().tolist() for row in chosen.view(layers, -1)]
 
 
-def require_room(sizes: Sizes, placement: Placement, device: torch.device, mapped: bool) -> None:
+def require_room(sizes: Sizes, placement: Placement, mapped: bool) -> None:
     """Raises MemoryError with the sizes. `mapped` experts can be read from their files in place."""
-    if device.type != "cpu":
+    if (device := sizes.request.device).type != "cpu":
         parts = sizes.gpu_parts(placement)
         advice = 'gpu_experts="auto" places as many experts as fit' if any(placement) else ""
         require_memory(sum(parts.values()), f"the model ({_listed(parts)})", device, advice=advice)
-    if not mapped:
-        advice = "a folder from `moekit pack` can be read in place, without being held in memory"
-        require_memory(sizes.host_bytes(placement), "keeping the CPU's experts", advice=advice)
+    parts = sizes.host_parts(placement) | ({"experts": 0} if mapped else {})
+    advice = (
+        "`moekit info MODEL` lists the other formats, and a folder from `moekit pack` need not fit"
+    )
+    require_memory(sum(parts.values()), f"the model ({_listed(parts)})", advice=advice)
 
 
-def describe(sizes: Sizes, placement: Placement, device: torch.device) -> str:
+def describe(sizes: Sizes, placement: Placement) -> str:
     parts, whole = sizes.gpu_parts(placement), sizes.left_on_cpu(placement).count(0)
     return (
         f"moekit: {sum(map(len, placement))} of {sum(sizes.experts)} experts go to "
         f"the GPU, with {whole} of {len(placement)} layers whole.\n"
-        f"  GPU: {size(sum(parts.values()))} of {size(available_on_gpu(device))} free "
-        f"({_listed(parts)})\n"
-        f"  CPU: {size(sizes.host_bytes(placement))} for experts"
+        f"  GPU: {size(sum(parts.values()))} of {size(available_on_gpu(sizes.request.device))} "
+        f"free ({_listed(parts)})\n"
+        f"  CPU: {size(sizes.host_parts(placement)['experts'])} for experts"
     )
 
 

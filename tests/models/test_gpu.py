@@ -10,7 +10,7 @@ import transformers
 from moekit.golden.compare import EXACT, Tolerance, assert_close
 from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import load_model
-from moekit.kernels.models import _checkpoint, _memory_plan, count_routing, pack_model
+from moekit.kernels.models import _memory_plan, count_routing, pack_model, read_outline
 from tests.models import tiny
 
 pytestmark = pytest.mark.gpu
@@ -258,7 +258,8 @@ def test_auto_fills_what_is_free_and_the_model_then_runs(monkeypatch):
     folder, ids = tiny.published("qwen3_moe"), tiny.tokens(40).cuda()
     whole = load_model(folder, "int8", device="cuda", gpu_experts="auto")
     assert [len(layer.gpu_experts) for layer in tiny.experts_of(whole)] == [tiny.EXPERTS] * 2
-    sizes = _memory_plan._sizes(_checkpoint.open_checkpoint(folder), "int8", whole.dtype, 64)
+    request = _memory_plan.Request("int8", None, whole.dtype, whole.device, context=64)
+    sizes = _memory_plan.Sizes.of(read_outline(folder), request)
     free = sizes.dense + sizes.context + 11 * sizes.on_gpu[0] + _memory_plan._MARGIN_BYTES
     monkeypatch.setattr(_memory_plan, "available_on_gpu", lambda _: free)
     options = {"gpu_experts": "auto", "context": 64, "stream_experts": 0}
@@ -270,5 +271,5 @@ def test_auto_fills_what_is_free_and_the_model_then_runs(monkeypatch):
     ):
         assert_right(ours(*inputs), theirs, inputs)
     assert split.generate(ids[:1], max_new_tokens=4, min_new_tokens=4).shape == (1, 44)
-    with pytest.raises(MemoryError, match="for a context of 10000000000 tokens"):
-        load_model(folder, device="cuda", context=10**10)
+    with pytest.raises(MemoryError, match="for a context of 1000000000 tokens"):
+        load_model(folder, device="cuda", context=10**9)

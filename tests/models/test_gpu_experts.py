@@ -28,7 +28,8 @@ def placed(layer, chosen=ALL, format=None):
     """Also checks the sizes that the layer foretold."""
     module = PackedExperts(layer, chosen, format, None, torch.float32, CPU)
     plain = sum(buffer.nbytes for buffer in module.buffers() if buffer.is_floating_point())
-    on_gpu, on_cpu = layer.expert_nbytes(format, torch.float32)
+    on_gpu = layer.geometry.expert_nbytes(layer.gpu_format(format) or torch.float32)
+    on_cpu = layer.geometry.expert_nbytes(layer.cpu_format(format))
     assert on_gpu * len(chosen) == (module.gpu_layer.nbytes if module.gpu_layer else plain)
     if module.cpu_layer:
         assert on_cpu * (tiny.EXPERTS - len(chosen)) == module.cpu_layer.nbytes

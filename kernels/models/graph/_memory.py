@@ -1,9 +1,11 @@
 """Estimates from a configuration the GPU memory that generating takes beside the weights."""
 
+import functools
 from typing import Any
 
 import torch
 
+from moekit.kernels.models._cache_size import head_size, kept_tokens, setting, values_per_token
 from moekit.kernels.models.graph._cache import SPARE_BYTES, capacity_for
 
 # cuBLAS's workspaces on two streams, a graph's activations, and what sampling takes.
@@ -14,25 +16,14 @@ _EXPERT_TOKENS = 8192
 
 def reserved_bytes(config: Any, dtype: torch.dtype, context: int) -> int:
     """For one sequence of `context` tokens, all of which may be the prompt."""
-    config = config.get_text_config(decoder=True)
-
-    def size(*names: str, default: int = 0) -> int:
-        values = [getattr(config, name, None) for name in names]
-        values = [max(v, default=0) if isinstance(v, list) else v for v in values]
-        return next((value for value in values if value), default)
-
+    size, cached = functools.partial(setting, config), values_per_token(config)
     hidden, heads = size("hidden_size"), size("num_attention_heads", default=1)
-    if rank := size("kv_lora_rank"):
-        cached = rank + size("qk_rope_head_dim")
-        # A prompt expands every head's keys and values.
+    if size("kv_lora_rank"):  # A prompt expands every head's keys and values.
         attention = 7 * heads * (size("qk_nope_head_dim") + size("qk_rope_head_dim"))
     else:
-        head = size("head_dim", default=hidden // heads)
-        cached = 2 * size("num_key_value_heads", default=heads) * head
-        attention = 4 * heads * head + 3 * cached
-    kinds = getattr(config, "layer_types", None) or [""] * size("num_hidden_layers")
+        attention = 4 * heads * head_size(config) + 3 * cached
     layer = capacity_for(context) * cached * dtype.itemsize
-    cache = layer * sum(kind != "linear_attention" for kind in kinds)
+    cache = layer * len(kept_tokens(config, context))
 
     width = size("moe_intermediate_size", "intermediate_size")
     mlp = 4 * max(size("intermediate_size"), size("shared_expert_intermediate_size"))
