@@ -58,10 +58,8 @@ class GpuDecoder:
             for heads, key, value, is_latent in (op.cache_shape for op in attentions)
         ]
 
-    def run(
-        self, x: Tensor, cos: Tensor, sin: Tensor, cache: Prompt | Slots, kept: int = 0
-    ) -> Tensor:
-        """Returns the logits of each sequence's last `kept` tokens, or with 0 of all.
+    def hidden_states(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Prompt | Slots) -> Tensor:
+        """Runs the blocks and the head's norm.
 
         `x` is `[batch, tokens, hidden]`, and the angles are `[batch or 1, tokens, at least half the
         rotary size]`.
@@ -79,9 +77,11 @@ class GpuDecoder:
             terms = run_block(ops, block.op, normed, angles, cache, index)
             multiplier = block.multiplier
             index += not isinstance(block.op, FeedForward)
-        normed = ops.add_norm(stream, terms, multiplier, self.head.norm)
-        normed = normed.view(x.shape)[:, -kept:].flatten(0, 1).contiguous()
-        logits = ops.project(normed, (self.head.linear,))[0].unflatten(0, (batch, -1))
+        return ops.add_norm(stream, terms, multiplier, self.head.norm).view(x.shape)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        (logits,) = self.ops.project(hidden_states.flatten(0, 1).contiguous(), (self.head.linear,))
+        logits = logits.view(*hidden_states.shape[:2], -1)
         return logits if self.head.scale == 1 else logits.mul_(self.head.scale)
 
     def _check(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Prompt | Slots) -> None:

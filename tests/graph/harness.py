@@ -51,8 +51,8 @@ def simulate(patch, device):
     """Returns the counts of captures and replays. Contexts are small, so that they often grow."""
     counts = Counts()
 
-    def capture(step, place):
-        replay, result = (_record if device == "cpu" else _CAPTURE)(step, place)
+    def capture(step, place, pool=None):
+        replay, result = _record(step, place) if device == "cpu" else _CAPTURE(step, place, pool)
         counts.captures += 1
 
         def counted():

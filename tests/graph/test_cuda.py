@@ -55,6 +55,7 @@ def test_a_capture_that_cuda_refuses_leaves_torch_working(wait):
     replay, y = _capture.capture(lambda guard: x * 2, device)
     x += 1
     replay()
+    _capture.join(device)
     assert y.tolist() == [4] * 4
 
 

@@ -128,6 +128,22 @@ def test_a_part_that_differs_from_its_description_is_captured_as_it_is(device, c
     assert counts.replays == 2
 
 
+def test_an_adapter_is_captured_and_may_be_changed(device, counts):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    models = harness.load("qwen3_moe", device), copy.deepcopy(families.eager("qwen3_moe"))
+    ours, theirs = (peft.get_peft_model(model, copy.deepcopy(config)).eval() for model in models)
+    peft.set_peft_model_state_dict(ours, peft.get_peft_model_state_dict(theirs))
+
+    def halve(model):
+        model.base_model.model.model.layers[0].self_attn.q_proj.scale_layer(0.5)
+
+    for edit in (lambda _: None, halve, lambda model: model.merge_adapter()):
+        edit(ours), edit(theirs)
+        assert_same_run(generate(ours, IDS, tokens=3), generate(theirs, IDS, tokens=3))
+    assert (counts.captures, counts.replays) == (3, 6)
+
+
 def test_a_large_context_goes_with_its_cache(device, counts, monkeypatch):
     monkeypatch.setattr(_cache, "SPARE_BYTES", 0)
     model = harness.load("qwen3_moe", device)

@@ -125,7 +125,8 @@ def test_sampling_streaming_and_stopping(device, counts, monkeypatch):
     del model.forward
     assert_same_run(ours, sample(model)[0])
     assert streamed == ours.sequences[0].tolist() and len(streamed) == 19
-    assert (counts.captures, counts.replays) == (2, 6)
+    # The last step was started ahead, and not needed.
+    assert (counts.captures, counts.replays) == (2, 7)
 
 
 @both_steps

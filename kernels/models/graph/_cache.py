@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from moekit.kernels.models.graph import _capture
 from moekit.kernels.models.native import _transformers
 
 _MIN_GROWTH = 512
@@ -34,13 +35,21 @@ class Context:
         self.mask = torch.zeros(batch, capacity, dtype=torch.bool, device=device)
         self.buffers: dict[int, tuple[Tensor, Tensor]] = {}
         self.graphs: dict[Any, Any] = {}
+        # The graph that was started ahead of its call, its position, and whether it has a mask.
+        self.started: tuple[Any, int, bool] | None = None
         self.layers: weakref.WeakSet[BoundLayer] = weakref.WeakSet()
 
     def is_small(self) -> bool:
         return sum(t.nbytes for pair in self.buffers.values() for t in pair) <= SPARE_BYTES
 
+    def settle(self) -> None:
+        """Call this before writing to the buffers. It gives up a step that was started ahead."""
+        self.started = None
+        _capture.join(self.device)
+
     def close(self) -> None:
         """From now on each layer's buffers are freed as soon as it leaves them."""
+        self.settle()
         self.buffers, self.graphs, self.capacity = {}, {}, 0
 
     def bind(self, index: int, layer: Any) -> None:
@@ -103,6 +112,8 @@ class BoundLayer(_FULL):  # type: ignore[misc, valid-type]
         if len(beam_idx) != self.context.batch:
             self.release().reorder_cache(beam_idx)
             return
+        if self.context.started:
+            self.context.settle()
         for view in self.views():
             view.copy_(view.index_select(0, beam_idx.to(view.device)))
 
@@ -180,6 +191,7 @@ class Contexts:
                 if own:
                     own.close()
                 context = Context(batch, capacity_for(tokens), device)
+            context.settle()
             for (index, layer), owner in zip(layers.items(), owners, strict=True):
                 if owner is not context:
                     context.bind(index, layer)

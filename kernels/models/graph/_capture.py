@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Result = TypeVar("Result")
+# Hold this to capture or to replay, since all graphs share the streams below.
+LOCK = threading.RLock()
 _aten = torch.ops.aten
 _INDEXING = _aten.index, _aten.index_put, _aten.index_put_
 
@@ -49,28 +52,76 @@ Step = Callable[[SyncGuard], Result]
 
 
 @functools.cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all captures, because cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
-def capture(step: Step[Result], device: torch.device) -> tuple[Callable[[], None], Result]:
-    """Returns a function that replays the step, and the tensors that each replay fills.
+@functools.cache
+def _replay_stream(device: torch.device) -> torch.Stream:
+    """One for all replays, because a model's graphs must not run at once."""
+    return torch.Stream(device)
+
+
+class Pool:
+    """Memory that several graphs share."""
+
+    def __init__(self) -> None:
+        self.handle: Any = None
+        self._last_user: torch.cuda.Stream | None = None
+
+    def take(self, device: torch.device) -> None:
+        """Puts this use after the last one, which may have been on another stream."""
+        if device.type == "cuda":
+            current = torch.cuda.current_stream(device)
+            if self._last_user is not None and self._last_user != current:
+                current.wait_stream(self._last_user)
+            self._last_user = current
+
+
+
+def capture(
+    step: Step[Result], device: torch.device, pool: Pool | None = None
+) -> tuple[Callable[[], None], Result]:
+    """Returns a function that starts a replay, and the tensors that it has filled after `join`.
 
     A rehearsal loads the step's kernels. The step puts the guard around code that may wait.
     """
-    side, current = _stream(device), torch.cuda.current_stream(device)
+    side, current = _capture_stream(device), torch.cuda.current_stream(device)
+    pool = pool or Pool()
+    pool.handle = pool.handle or torch.cuda.graph_pool_handle()
     side.wait_stream(current)
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
             step(SyncGuard(device, is_capturing=False))
             # Nothing can be freed during a capture, and only this frees the memory of old graphs.
             torch.cuda.empty_cache()
-            with _recording(device) as graph:
+            with _recording(device, pool.handle) as graph:
                 result = step(SyncGuard(device, is_capturing=True))
     finally:
         current.wait_stream(side)
-    return graph.replay, result
+    return functools.partial(_replay, graph, device), result
+
+
+def _replay(graph: torch.cuda.CUDAGraph, device: torch.device) -> None:
+    # The generic streams take a fraction of the Python that those of `torch.cuda` take.
+    stream = _replay_stream(device)
+    stream.wait_stream(torch.accelerator.current_stream(device.index))
+    with stream:
+        graph.replay()
+
+
+def join(device: torch.device) -> None:
+    """Puts the current stream's next work after every replay that has been started."""
+    if device.type == "cuda":
+        torch.accelerator.current_stream(device.index).wait_stream(_replay_stream(device))
+
+
+def wait(device: torch.device) -> None:
+    """Sleeps until the current stream is idle. Spinning would take a core from the experts."""
+    if device.type == "cuda":
+        event = torch.cuda.Event(blocking=True)
+        torch.cuda.current_stream(device).record_event(event).synchronize()
 
 
 # The allocators refer to a graph whose capture did not end properly.
@@ -78,8 +129,8 @@ _spoilt: list[torch.cuda.CUDAGraph] = []
 
 
 @contextlib.contextmanager
-def _recording(device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+def _recording(device: torch.device, pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
+    graph = torch.cuda.CUDAGraph()
     # A capture locks the random state, and another thread may be sampling. It gets a copy to lock.
     generator = torch.cuda.default_generators[device.index]
     state = generator.graphsafe_get_state()

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit.kernels.models import offload
-from moekit.kernels.models.graph import _cache, _graph
+from moekit.kernels.models.graph import _cache, _capture, _graph
+from moekit.kernels.models.graph._ahead import Ahead, wait_for_the_cpu
 from moekit.kernels.models.graph._plan import Plan
 from moekit.kernels.models.graph._steps import FusedStep, Output
 from moekit.kernels.models.native import _calls, _transformers
@@ -22,8 +22,6 @@ from moekit.kernels.models.native._snapshot import torch_is_watching
 
 # Tests run all of this on the CPU, with their own capture.
 _DEVICE_TYPE = "cuda"
-# Captures share a stream, and layers share their buffers for the CPU's experts.
-_LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -87,6 +85,14 @@ class Forward:
         self._forget()
         return type(model)._apply(model, *arguments, **options)
 
+    def stopping_criteria(self, *arguments: Any, **options: Any) -> Any:
+        model: Any = self._model()
+        criteria, settings = _transformers.stopping_criteria(model, *arguments, **options)
+        with _capture.LOCK:
+            if (plan := self.plan(model)).device.type == _DEVICE_TYPE:
+                criteria.append(Ahead(model, settings, plan.has_cpu_experts))
+        return criteria
+
     def plan(self, model: Any) -> Plan:
         if self._plan is None or not self._plan.holds(model):
             self._plan = Plan(model)
@@ -94,10 +100,10 @@ class Forward:
 
     def status(self) -> str:
         model: Any = self._model()
-        with _LOCK:
+        with _capture.LOCK:
             if (plan := self.plan(model)).device.type != _DEVICE_TYPE:
                 return ""
-            if reason := self._obstacle(model, plan, {}) or self._failure:
+            if reason := self._obstacle(plan, {}) or self._failure:
                 return f"no CUDA graph, since {reason}"
             with _without_cudnn_attention():
                 if isinstance(plan.step(model), FusedStep):
@@ -106,20 +112,23 @@ class Forward:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         model: Any = self._model()
+        if model is None:
+            raise ReferenceError("the model is gone: keep the model itself, not only its forward")
         if torch_is_watching() or _is_capturing():
             return type(model).forward(model, *arguments, **options)
-        with _LOCK, _without_cudnn_attention():
+        with _capture.LOCK, _without_cudnn_attention():
             plan, named = self.plan(model), _calls.by_name(self._parameters, arguments, options)
             x = _tokens_of(named, plan.device) if plan.device.type == _DEVICE_TYPE else None
             done = reason = None
             if x is not None:
                 done, reason = self._run(model, plan, named, x)
             if done is None:
+                _capture.join(plan.device)
                 result = type(model).forward(model, *arguments, **options)
             else:
                 (kind, fields), cache = done
                 result = kind(**fields, **{self._cache_name: cache})
-                if not _calls.setting(model, named, "return_dict", True):
+                if not named.get("return_dict", plan.settings["return_dict"]):
                     result = result.to_tuple()
             # Only now is it known that the call was not simply wrong.
             if isinstance(reason, _Failure):
@@ -130,12 +139,12 @@ class Forward:
             warnings.warn(message, stacklevel=4)
         return result
 
-    def _obstacle(self, model: Any, plan: Plan, named: dict[str, Any]) -> str:
+    def _obstacle(self, plan: Plan, named: dict[str, Any]) -> str:
         """Why the call must run in transformers."""
         if plan.obstacle or plan.hooks:
             return plan.obstacle or "a module is hooked"
         for name in _calls.OUTPUTS:
-            if _calls.setting(model, named, name):
+            if named.get(name, plan.settings[name]):
                 return f"{name} is set"
         if torch.is_autocast_enabled(plan.device.type):
             return "autocast is on"
@@ -149,7 +158,7 @@ class Forward:
         """Returns the output and the cache unless transformers must run, and why no graph did."""
         cache = named.get("cache")
         is_token = cache is not None and x.shape[1] == 1
-        if obstacle := self._obstacle(model, plan, named) or plan.step(model).declines(named):
+        if obstacle := self._obstacle(plan, named) or plan.step(model).declines(named):
             return None, obstacle if is_token else None
         step = plan.step(model)
         reason = self._failure if is_token else None
@@ -162,28 +171,22 @@ class Forward:
             if layers:
                 context = self._contexts.bind(layers, x.device, len(x), length + 1, step.slack)
                 try:
-                    output = _graph.run_token(model, step, plan.version(), named, context, length)
+                    output, token = _graph.run_token(model, step, plan.version(), named, context, length)
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # Whatever it was, transformers may be able to run.
                     reason = _failure_of(error)
                 else:
-                    if plan.has_cpu_experts:
-                        _wait_for_the_cpu(model, x.device)
+                    ahead = Ahead.of(model)
+                    is_followed = ahead and ahead.follow(token, output[1]["logits"])
+                    if plan.has_cpu_experts and not is_followed:
+                        wait_for_the_cpu(model, x.device)
                     for layer in layers.values():
                         layer.advance()
                     return (output, cache), None
+        _capture.join(x.device)
         _cache.release(cache)
         return step.prompt(model, named) if isinstance(step, FusedStep) else None, reason
-
-
-def _wait_for_the_cpu(model: Any, device: torch.device) -> None:
-    """Raises if its experts failed. A thread that spins would take one of their cores."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).record_event(
-            torch.cuda.Event(blocking=True)
-        ).synchronize()
-    offload.check(model)
 
 
 def _check_mask(mask: Any, batch: int, length: int) -> None:
@@ -200,4 +203,5 @@ def install(model: Any) -> None:
     _transformers.stop_switching_experts(model)
     forward = Forward(model)
     model.forward, model.extra_repr, model._apply = forward, forward.status, forward.apply
+    setattr(model, _transformers.STOPPING_CRITERIA, forward.stopping_criteria)
     forward.status()

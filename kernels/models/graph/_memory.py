@@ -7,6 +7,7 @@ import torch
 
 from moekit.kernels.models._cache_size import head_size, kept_tokens, setting, values_per_token
 from moekit.kernels.models.graph._cache import SPARE_BYTES, capacity_for
+from moekit.kernels.models.graph._prompts import MAX_TOKENS
 
 # cuBLAS's workspaces on two streams, a graph's activations, and what sampling takes.
 _FIXED_BYTES = 160 << 20
@@ -26,9 +27,12 @@ def reserved_bytes(config: Any, dtype: torch.dtype, context: int) -> int:
     cache = layer * len(kept_tokens(config, context))
 
     width = size("moe_intermediate_size", "intermediate_size")
-    mlp = 4 * max(size("intermediate_size"), size("shared_expert_intermediate_size"))
+    mlp = 3 * max(size("intermediate_size"), size("shared_expert_intermediate_size"))
     per_token = 4 * hidden + dtype.itemsize * (5 * hidden + max(attention, mlp))
     per_slot = dtype.itemsize * 2 * (hidden + width)
     slots = min(context, _EXPERT_TOKENS) * size("num_experts_per_tok", default=8)
+    prompt = context * per_token + slots * per_slot
+    # The graphs of short prompts keep a cache and activations of their own.
+    short = min(context, MAX_TOKENS) * prompt // context + MAX_TOKENS * cache // capacity_for(context)
     # A growing cache holds one layer twice, and a prompt runs beside the last one's spare context.
-    return cache + layer + SPARE_BYTES + context * per_token + slots * per_slot + _FIXED_BYTES
+    return cache + layer + min(cache, SPARE_BYTES) + prompt + short + _FIXED_BYTES

@@ -7,13 +7,21 @@ import torch
 from moekit.kernels.models._module import PackedExperts
 from moekit.kernels.models.graph._describe import describe
 from moekit.kernels.models.graph._steps import FusedStep, ModuleStep
+from moekit.kernels.models.native import _calls
 from moekit.kernels.models.native._parts import check_unedited
 from moekit.kernels.models.native._snapshot import Hooks, Snapshot
 
 
 def _outline(model: Any) -> tuple[Any, ...]:
     """A snapshot of the model itself would keep it alive until the next garbage collection."""
-    return type(model).forward, model.training, id(model.config), *model._modules.values()
+    return type(model).forward, model.training, dict(vars(model.config)), *model._modules.values()
+
+
+class _Version:
+    """Keeps the memory that a graph reads, even if a parameter is given other data."""
+
+    def __init__(self, *snapshots: Snapshot) -> None:
+        self._kept = snapshots, [t.detach() for snapshot in snapshots for t in snapshot.tensors]
 
 
 class Plan:
@@ -28,7 +36,7 @@ class Plan:
         self.obstacle = self.unfused = ""
         self._step: FusedStep | ModuleStep | None = None
         try:
-            check_unedited(modules)
+            check_unedited(modules, takes_adapters=True)
         except ValueError as error:
             self.obstacle = str(error)
         if any(
@@ -43,18 +51,31 @@ class Plan:
         self._snapshot = Snapshot(module for module in modules if module is not rotary)
         self._rotary = [] if rotary is None else [rotary]
         self._outline = _outline(model)
-        self._rotary_snapshot, self._version = Snapshot(self._rotary), object()
+        # A configuration's attributes are slow to read.
+        self.settings = {name: getattr(model.config, name, False) for name in _calls.OUTPUTS}
+        self.settings["return_dict"] = getattr(model.config, "return_dict", True)
+        # peft edits these in place, as when it scales or merges an adapter.
+        adapters = (vars(m) for m in modules if type(m).__module__.startswith("peft."))
+        values = (v for held in adapters for n, v in held.items() if not n.startswith("_"))
+        self._adapters = [value for value in values if type(value) in (dict, list)]
+        self._copies = [value.copy() for value in self._adapters]
+        self._new_version()
+
+    def _new_version(self) -> None:
+        self._rotary_snapshot = Snapshot(self._rotary)
+        self._version = _Version(self._snapshot, self._rotary_snapshot)
 
     def holds(self, model: Any) -> bool:
-        return self._outline == _outline(model) and self._snapshot.holds()
+        is_same = self._outline == _outline(model) and self._adapters == self._copies
+        return is_same and self._snapshot.holds()
 
     def needs_gradients(self) -> bool:
         return self._snapshot.needs_gradients()
 
-    def version(self) -> object:
+    def version(self) -> _Version:
         """A graph is valid for as long as this gives the same object."""
         if not self._rotary_snapshot.holds():
-            self._rotary_snapshot, self._version = Snapshot(self._rotary), object()
+            self._new_version()
         return self._version
 
     def step(self, model: Any) -> FusedStep | ModuleStep:
@@ -62,7 +83,7 @@ class Plan:
         if self._step is None:
             try:
                 with torch.no_grad(), torch.device("cpu"):
-                    self._step = FusedStep(model, describe(model, self.device))
+                    self._step = FusedStep(model, describe(model, self.device), self.has_cpu_experts)
             except Exception as error:  # An unknown model may fail in any way on the probe.
                 is_ours = type(error) is ValueError
                 self.unfused = str(error) if is_ours else f"it is unknown ({error!r})"

@@ -13,6 +13,7 @@ from moekit.kernels.gpu_decoder import Prompt, Slots
 from moekit.kernels.models.graph import _cache
 from moekit.kernels.models.graph._capture import SyncGuard
 from moekit.kernels.models.graph._describe import Described
+from moekit.kernels.models.graph._prompts import PromptGraphs
 from moekit.kernels.models.native import _cache as _native_cache
 from moekit.kernels.models.native import _calls, _transformers
 from moekit.kernels.models.native._snapshot import Snapshot
@@ -28,8 +29,11 @@ class FusedStep:
     # Its attention reads only the keys that exist, so a large context costs no time.
     slack = math.inf
 
-    def __init__(self, model: Any, described: Described) -> None:
+    def __init__(self, model: Any, described: Described, has_cpu_experts: bool) -> None:
         self._base, self._described = model.base_model, described
+        # The CPU's experts take longer than the launches, and a graph could not stream them.
+        self._captures_prompts = not has_cpu_experts
+        self._prompts: PromptGraphs | None = None
 
     def declines(self, named: dict[str, Any]) -> str | None:
         if unknown := named.keys() - _TAKEN:
@@ -51,7 +55,8 @@ class FusedStep:
         with guard:
             cos, sin = self._base.rotary_emb(x.new_empty(0, dtype=torch.float32), positions)
         slots = Slots(list(context.buffers.values()), context.length, context.mask)
-        logits = self._described.decoder.run(x, cos, sin, slots)
+        decoder = self._described.decoder
+        logits = decoder.logits(decoder.hidden_states(x, cos, sin, slots))
         return (self._described.result, {"logits": logits}), []
 
     def prompt(self, model: Any, named: dict[str, Any]) -> tuple[Output, Any] | None:
@@ -69,7 +74,13 @@ class FusedStep:
             return None
         cos, sin = self._base.rotary_emb(x.new_empty(0, dtype=torch.float32), places[0])
         prompt = Prompt(len(x), None if cache is None else _transformers.appender(cache), places[1])
-        logits = decoder.run(x, cos, sin, prompt, named.get("logits_to_keep", 0))
+        if self._captures_prompts and not past and prompt.mask is None and PromptGraphs.suit(decoder, x):
+            # If the capture runs out of memory, its pool cannot be used again.
+            prompts, self._prompts = self._prompts or PromptGraphs(decoder, cos.shape[-1], x.device), None
+            hidden, self._prompts = prompts.run(x, cos, sin, prompt), prompts
+        else:
+            hidden = decoder.hidden_states(x, cos, sin, prompt)
+        logits = decoder.logits(hidden[:, -named.get("logits_to_keep", 0) :])
         return (self._described.result, {"logits": logits}), cache
 
 

@@ -57,7 +57,7 @@ class Override:
         raise NotImplementedError
 
 
-def check_unedited(modules: list[nn.Module]) -> None:
+def check_unedited(modules: list[nn.Module], *, takes_adapters: bool = False) -> None:
     """Raises ValueError if calling one of these would run code that a probe need not reveal."""
     for module in modules:
         name, kind = type(module).__name__, type(module)
@@ -70,9 +70,9 @@ def check_unedited(modules: list[nn.Module]) -> None:
             or isinstance(override, Override)
             or getattr(override, "__func__", None) is kind.forward
         )
-        if author == "peft":
+        if author == "peft" and not takes_adapters:
             raise ValueError("it has an adapter")
-        if not is_stock or author not in ("transformers", "torch", "moekit"):
+        if not is_stock or author not in ("transformers", "torch", "moekit", "peft"):
             raise ValueError(f"the forward of {name} was replaced")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 
 # The argument that carries the cache, by its newer name and its older one.
 CACHE_NAMES = ("cache", "past_key_values")
+# The method that `generate` calls once, to make its list of criteria.
+STOPPING_CRITERIA = "_get_stopping_criteria"
 # The layers of a cache that hold nothing but keys and values: all of them, or a window's.
 GROWING_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 # Those whose state keeps its size. Not every version has both.
@@ -39,6 +42,20 @@ def window_of(config: Any, index: int) -> int | None:
 def stop_switching_experts(model: Any) -> None:
     """`generate` would edit the configuration around each decode, for experts that are gone."""
     model.set_experts_implementation("eager")
+
+
+def stopping_criteria(model: Any, generation_config: Any, *others: Any, **options: Any) -> Any:
+    """The stock `STOPPING_CRITERIA`, and the settings of the call of `generate` that asks."""
+    method = getattr(type(model), STOPPING_CRITERIA)
+    return method(model, generation_config, *others, **options), generation_config
+
+
+def is_sampling_loop() -> bool:
+    """Whether the criterion that asks was called by the loop for greedy search and sampling.
+
+    That loop asks its criteria after each step, and before it streams or returns the token.
+    """
+    return sys._getframe(3).f_code is transformers.GenerationMixin._sample.__code__
 
 
 def is_steady(layer: Any) -> bool:
