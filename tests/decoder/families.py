@@ -68,12 +68,16 @@ def folder(name):
 
 
 def load(name, threads=3, **options):
+    return load_exact(folder(name), threads, **options)
+
+
+def load_exact(path, threads=3, **options):
     """With bf16 experts, on an ISA that does not round their tokens, the model is exact."""
     exact_isas = [isa for isa in available_isas() if isa not in ("amx", "avx512_bf16")]
     with pytest.MonkeyPatch.context() as patch:
         if "format" not in options:
             patch.setenv("MOEKIT_ISA", exact_isas[0])
-        return load_model(folder(name), **{"format": "bf16", **options}, pool=CpuPool(threads))
+        return load_model(path, **{"format": "bf16", **options}, pool=CpuPool(threads))
 
 
 shared = functools.cache(load)

@@ -11,7 +11,6 @@ from moekit.kernels.models import _load, graph
 from moekit.kernels.models.graph import _cache, _capture, _forward, _plan
 from tests.decoder import families
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 _CAPTURE = _capture.capture
 
 

@@ -10,10 +10,9 @@ from moekit.kernels.models.graph import _graph, _prompts
 from tests.decoder import families
 from tests.decoder.families import assert_same, step
 from tests.graph import harness
-from tests.graph.test_generate import assert_same_run, counts, device, generate
+from tests.graph.test_generate import assert_same_run, generate
 from tests.models import tiny
 
-__all__ = ["counts", "device"]
 pytestmark = pytest.mark.filterwarnings("error:decoding without")
 IDS = tiny.tokens(6, 1)
 
@@ -90,6 +89,10 @@ def test_short_prompts_share_a_graph_for_each_padded_length(name, device, counts
 
 
 def test_padded_lengths():
-    lengths = {tokens: _prompts.padded_length(tokens) for tokens in range(1, _prompts.MAX_TOKENS + 1)}
-    assert all(0 <= length - tokens < min(max(tokens, 8), 128) for tokens, length in lengths.items())
+    lengths = {
+        tokens: _prompts.padded_length(tokens) for tokens in range(1, _prompts.MAX_TOKENS + 1)
+    }
+    assert all(
+        0 <= length - tokens < min(max(tokens, 8), 128) for tokens, length in lengths.items()
+    )
     assert len(set(lengths.values())) == 12 and max(lengths.values()) == _prompts.MAX_TOKENS

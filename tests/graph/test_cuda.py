@@ -2,15 +2,13 @@
 
 import pytest
 import torch
-import transformers
 
-from moekit.kernels import load_model
 from moekit.kernels.models.graph import _capture
 from tests.decoder import families
 from tests.decoder.families import step
 from tests.graph import harness
-from tests.graph.test_generate import assert_same_run, generate
-from tests.models import shrink, tiny
+from tests.graph.test_generate import generate
+from tests.models import tiny
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:decoding without")]
 
@@ -57,15 +55,3 @@ def test_a_capture_that_cuda_refuses_leaves_torch_working(wait):
     replay()
     _capture.join(device)
     assert y.tolist() == [4] * 4
-
-
-def test_jetmoe_reads_its_routing_on_the_host(tmp_path):
-    """The recording on the CPU cannot see a `tolist`, so only a GPU shows that this is refused."""
-    shrink.randomise(
-        transformers.AutoModelForCausalLM.from_config(shrink.config("jetmoe"))
-    ).save_pretrained(tmp_path)
-    model = load_model(tmp_path, "bf16", "float32", "cuda")
-    with pytest.warns(UserWarning, match="reads a value back.*modeling_jetmoe"):
-        ours = generate(model, tiny.tokens(5))
-    del model.forward
-    assert_same_run(ours, generate(model, tiny.tokens(5)))

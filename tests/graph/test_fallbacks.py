@@ -12,10 +12,9 @@ from moekit.kernels.models.graph import _cache, _capture
 from tests.decoder import families
 from tests.decoder.families import assert_same, cache_of, step
 from tests.graph import harness
-from tests.graph.test_generate import assert_same_run, both_steps, counts, device, generate
+from tests.graph.test_generate import assert_same_run, both_steps, generate
 from tests.models import tiny
 
-__all__ = ["counts", "device"]
 pytestmark = pytest.mark.filterwarnings("error:decoding without")
 IDS = tiny.tokens(6)
 
@@ -48,7 +47,8 @@ def test_a_hook_is_called_until_it_is_removed(device, counts):
     ids=["hidden_states", "static_cache"],
 )
 def test_an_unusual_call(options, reason, device, counts):
-    model = harness.load("olmoe", device)
+    model = harness.shared("olmoe", device)
+    model.forward._warned.clear()
     assert_eager_with_one_warning(model, "olmoe", reason, counts, **options)
     generate(model, IDS, tokens=3)
     assert counts.replays == 2
@@ -84,7 +84,7 @@ def test_the_guard_knows_which_ops_wait(function, waits):
 
 
 def test_a_wrong_call_raises_and_costs_nothing_later(device, counts):
-    model, ids = harness.load("qwen3_moe", device), IDS.to(device)
+    model, ids = harness.shared("qwen3_moe", device), IDS.to(device)
     output = step(model, ids[:, :5])
     with pytest.raises((RuntimeError, ValueError)):
         step(model, ids[:, 5:].float(), output)
@@ -146,7 +146,7 @@ def test_an_adapter_is_captured_and_may_be_changed(device, counts):
 
 def test_a_large_context_goes_with_its_cache(device, counts, monkeypatch):
     monkeypatch.setattr(_cache, "SPARE_BYTES", 0)
-    model = harness.load("qwen3_moe", device)
+    model = harness.shared("qwen3_moe", device)
     cache = cache_of(generate(model, IDS, tokens=2))
     buffer = weakref.ref(cache.layers[0].buffers[0])
     del cache

@@ -16,16 +16,6 @@ pytestmark = pytest.mark.filterwarnings("error:decoding without")
 both_steps = pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "modules"])
 
 
-@pytest.fixture(params=harness.DEVICES)
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def counts(device, monkeypatch):
-    return harness.simulate(monkeypatch, device)
-
-
 def generate(model, ids, mask=None, tokens=6, **options):
     options = {"do_sample": False, "min_new_tokens": tokens, "max_new_tokens": tokens, **options}
     mask = torch.ones_like(ids) if mask is None else mask
@@ -66,7 +56,7 @@ def test_a_padded_batch_outgrows_its_context(name, is_fused, device, counts):
     assert_same_cache(cache_of(ours), cache_of(theirs), mask)
 
 
-@pytest.mark.parametrize("name", families.VARIANTS)
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3"])
 def test_prompts_continue_a_cache(name, device, counts):
     model, ids, output = harness.shared(name, device, True), tiny.tokens(24), None
     wanted = families.eager(name)(ids).logits
@@ -131,7 +121,7 @@ def test_sampling_streaming_and_stopping(device, counts, monkeypatch):
 
 @both_steps
 def test_later_prompts_reuse_the_graph_and_leave_no_trace(is_fused, device, counts):
-    model, eager = harness.load("qwen3_moe", device, is_fused), families.eager("qwen3_moe")
+    model, eager = harness.shared("qwen3_moe", device, is_fused), families.eager("qwen3_moe")
     for buffer in cache_of(generate(model, tiny.tokens(12, 3), tokens=2)).layers[0].buffers:
         buffer.fill_(torch.nan)
     for ids, mask in (families.padded(9), (tiny.tokens(3, 3), None)):

@@ -1,8 +1,8 @@
 """Lets the GPU run the next token's step while `generate` does its own work for this one.
 
-`generate` waits for each token before it prepares the next step. Its stopping criteria see the token
-earlier, as a tensor that the GPU has yet to fill, so one more criterion starts that step there. The
-next call takes the result if its inputs turn out to be the same. No result can therefore change.
+`generate` waits for each token before it prepares the next step. Its stopping criteria see the
+token earlier, as a tensor that the GPU has yet to fill, so one more criterion starts that step. The
+next call takes the result only if its inputs turn out to be the same.
 """
 
 import contextlib
@@ -67,7 +67,7 @@ class Ahead:
     def __call__(self, ids: Tensor, scores: Any, **options: Any) -> bool:
         last, self._last = self._last, None
         # Other loops may stream a token before they ask the criteria, or call the model otherwise.
-        if last and ids.shape[1] < self._settings.max_length and _transformers.is_sampling_loop():
+        if last and ids.shape[1] != self._settings.max_length and _transformers.is_sampling_loop():
             with _capture.LOCK:
                 if last.start_next(ids):
                     self._started = last

@@ -79,7 +79,6 @@ class Pool:
             self._last_user = current
 
 
-
 def capture(
     step: Step[Result], device: torch.device, pool: Pool | None = None
 ) -> tuple[Callable[[], None], Result]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import threading
 import traceback
 import warnings
 import weakref
@@ -171,7 +170,9 @@ class Forward:
             if layers:
                 context = self._contexts.bind(layers, x.device, len(x), length + 1, step.slack)
                 try:
-                    output, token = _graph.run_token(model, step, plan.version(), named, context, length)
+                    output, token = _graph.run_token(
+                        model, step, plan.version(), named, context, length
+                    )
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # Whatever it was, transformers may be able to run.

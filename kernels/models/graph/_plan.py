@@ -83,7 +83,9 @@ class Plan:
         if self._step is None:
             try:
                 with torch.no_grad(), torch.device("cpu"):
-                    self._step = FusedStep(model, describe(model, self.device), self.has_cpu_experts)
+                    self._step = FusedStep(
+                        model, describe(model, self.device), self.has_cpu_experts
+                    )
             except Exception as error:  # An unknown model may fail in any way on the probe.
                 is_ours = type(error) is ValueError
                 self.unfused = str(error) if is_ours else f"it is unknown ({error!r})"

@@ -74,9 +74,17 @@ class FusedStep:
             return None
         cos, sin = self._base.rotary_emb(x.new_empty(0, dtype=torch.float32), places[0])
         prompt = Prompt(len(x), None if cache is None else _transformers.appender(cache), places[1])
-        if self._captures_prompts and not past and prompt.mask is None and PromptGraphs.suit(decoder, x):
+        if (
+            self._captures_prompts
+            and not past
+            and prompt.mask is None
+            and PromptGraphs.suit(decoder, x)
+        ):
             # If the capture runs out of memory, its pool cannot be used again.
-            prompts, self._prompts = self._prompts or PromptGraphs(decoder, cos.shape[-1], x.device), None
+            prompts, self._prompts = (
+                self._prompts or PromptGraphs(decoder, cos.shape[-1], x.device),
+                None,
+            )
             hidden, self._prompts = prompts.run(x, cos, sin, prompt), prompts
         else:
             hidden = decoder.hidden_states(x, cos, sin, prompt)
