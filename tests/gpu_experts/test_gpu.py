@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moekit.kernels import GpuExperts
+from moekit.kernels.gpu_experts.cuda import _library
 from tests.gpu_experts import layers, suites
 
 pytestmark = pytest.mark.gpu
@@ -19,6 +20,21 @@ class TestHopper(suites.GpuSuite):
 
 class TestCuda(suites.GpuSuite):
     backend = "cuda"
+
+    def test_fp8_with_16_bit_tokens(self, monkeypatch):
+        """Only GPUs whose `mma.sync` multiplies e4m3 at full rate round tokens to it."""
+        monkeypatch.setattr(_library, "has_fp8_mma", lambda device: False)
+        self.rounds_tokens_to = lambda format: "x"
+        self.check_each(self.problem("fp8", 4, 352, 160, activation="gpt_oss", biases=True))
+
+    @pytest.mark.skipif(
+        "torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)",
+        reason="needs e4m3 tensor cores",
+    )
+    def test_fp8_with_e4m3_tokens(self, monkeypatch):
+        monkeypatch.setattr(_library, "has_fp8_mma", lambda device: True)
+        self.check_each(self.problem("fp8", 4, 352, 160, activation="gpt_oss", biases=True))
+        self.test_fp8_needs_no_allowance_where_e4m3_holds_the_tokens()
 
 
 class TestTriton(suites.GpuSuite):
