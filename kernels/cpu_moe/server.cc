@@ -15,11 +15,12 @@
 namespace moekit::cpu_moe {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using std::chrono::nanoseconds;
 
 // Long enough to stay awake from one decoded token to the next.
-constexpr std::chrono::milliseconds kSpinTime{5};
+constexpr std::chrono::milliseconds kSpinTime{10};
+// Meanwhile an empty job this often keeps the pool awake, whose own spin is a little longer.
+constexpr std::chrono::microseconds kEmptyJobInterval{800};
 // After that, a request that comes unannounced waits for at most this part of the idle time.
 constexpr int kPausesPerIdleTime = 16;
 constexpr std::chrono::milliseconds kLongestPause{10};
@@ -59,7 +60,13 @@ void Server::serve() {
     const auto start = Clock::now();
     wait_until([&] {
       if (answer_waiting() || wakes_ != seen) return true;
-      if (const nanoseconds idle = Clock::now() - start; idle > kSpinTime) {
+      const auto now = Clock::now();
+      if (const nanoseconds idle = now - start; idle <= kSpinTime) {
+        if (now - last_job_ > kEmptyJobInterval) {
+          Pool::Lease(*layers_.front().layer->pool).run([](int) {});
+          last_job_ = now;
+        }
+      } else {
         const timespec pause{
             0, std::min<nanoseconds>(idle / kPausesPerIdleTime, kLongestPause).count()};
         is_asleep_ = true;
@@ -85,7 +92,8 @@ bool Server::answer_waiting() {
       const std::lock_guard lock(mutex_);
       if (!error_) error_ = std::current_exception();
     }
-    busy_nanoseconds_ += nanoseconds(Clock::now() - start).count();
+    last_job_ = Clock::now();
+    busy_nanoseconds_ += nanoseconds(last_job_ - start).count();
     mailbox.header->answered = asked;
     has_answered = true;
   }

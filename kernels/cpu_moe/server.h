@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -46,7 +47,7 @@ struct ServedLayer {
 // and ever more rarely once they stop.
 class Server {
  public:
-  // The mailboxes' headers start as zeros, and their memory must outlive this.
+  // There must be a layer. The mailboxes' memory must outlive this.
   Server(std::vector<ServedLayer> layers, std::vector<Mailbox> mailboxes);
   ~Server();
 
@@ -58,6 +59,8 @@ class Server {
   double busy_seconds() const { return busy_nanoseconds_ * 1e-9; }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   void serve();
   bool answer_waiting();
   void run(const Mailbox& mailbox) const;
@@ -68,6 +71,7 @@ class Server {
   std::atomic<uint32_t> wakes_{0};
   std::atomic<bool> is_asleep_{false}, is_stopping_{false};
   std::atomic<int64_t> busy_nanoseconds_{0};
+  Clock::time_point last_job_;
   std::mutex mutex_;
   std::exception_ptr error_;
   std::unique_ptr<std::thread> thread_;

@@ -12,6 +12,14 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def wait_for_stream(device: torch.device) -> None:
+    """Sleeps until the current stream is done. Spinning would take a core from the pool."""
+    if device.type == "cuda":
+        finished = torch.cuda.Event(blocking=True)
+        finished.record(torch.cuda.current_stream(device))
+        finished.synchronize()
+
+
 def keep_for_streams(owner: object, device: torch.device, needed: object) -> None:
     """Keeps `needed` until `owner` has gone, or Python exits, and the device has then caught up."""
     if device.type == "cuda":

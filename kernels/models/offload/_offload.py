@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from moekit.kernels.models.offload import _split
+from moekit.kernels.models.offload import _rates, _split
 from moekit.kernels.models.offload._hand_over import HandOver, Meanwhile
-from moekit.kernels.models.offload._lifetime import is_capturing, keep_for_streams
+from moekit.kernels.models.offload._lifetime import is_capturing, keep_for_streams, wait_for_stream
 from moekit.kernels.models.offload._locking import LockedMemory
 from moekit.kernels.models.offload._streaming import CpuLayer, Streamer
 
@@ -89,7 +89,9 @@ class Offload:
             )
             return
         keep_for_streams(route, route.device, (streamer, locked))
-        route.streamer, route.rates = streamer, streamer.measure() if self.share == "auto" else None
+        route.streamer = streamer
+        if self.share == "auto":
+            route.rates = _rates.measure(self._layers, route.hand_over, streamer, like)
 
     def run(
         self,
@@ -114,11 +116,7 @@ class Offload:
             finally:
                 route.last_call.record()
         if layer == len(self._layers) - 1:
-            if x.is_cuda:
-                # A thread that spins would take a core from the pool.
-                finished = torch.cuda.Event(blocking=True)
-                finished.record(torch.cuda.current_stream(x.device))
-                finished.synchronize()
+            wait_for_stream(x.device)
             self.check()
         return y
 

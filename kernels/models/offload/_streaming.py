@@ -4,11 +4,7 @@ A layer's experts are cut into pieces that fit a buffer. Once the GPU has run a 
 for that buffer is copied, so the link stays busy while the GPU and the CPU compute.
 """
 
-import functools
 import itertools
-import statistics
-import time
-import timeit
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,7 +12,6 @@ import torch
 
 from moekit.kernels.cpu_moe import CpuExperts
 from moekit.kernels.gpu_experts import GpuExperts
-from moekit.kernels.models.offload._split import Rates
 
 _BUFFER_BYTES = 512 << 20
 
@@ -59,7 +54,8 @@ class _Piece:
     def __init__(self, layer: CpuLayer, start: int, size: int, buffer: _Buffer) -> None:
         self.start, self.slots, self.buffer = start, layer.used[start : start + size], buffer
         count, widths = len(self.slots), layer.experts.spec.expert_bytes
-        parts = buffer.memory[: count * sum(widths)].split([count * width for width in widths])
+        self.nbytes = count * sum(widths)
+        parts = buffer.memory[: self.nbytes].split([count * width for width in widths])
         matrices = [part.view(count, -1) for part in parts]
         self.experts = GpuExperts.from_buffers(layer.experts, *matrices, experts=self.slots)
         # Each NUMA node holds some columns of a matrix.
@@ -156,36 +152,9 @@ class Streamer:
                 buffer.filled.record()
             buffer.holds = wanted
 
-    def measure(self) -> Rates:
-        """Times the link and the CPU together, since they share the host's memory."""
-        few, many, rounds = 16, 96, 5
-        # Taking the layers in turn keeps their weights out of the CPU's cache.
-        turns = itertools.cycle(range(len(self._layers)))
-        trials: dict[int, list[tuple[float, float]]] = {few: [], many: []}
-        hidden = max(layer.experts.hidden_size for layer in self._layers)
-        generator = torch.Generator().manual_seed(0)
-        x = torch.randn(many, hidden, generator=generator, device="cpu", dtype=torch.bfloat16)
-        for tokens in (few, many) * rounds:
-            trials[tokens].append(self._time(next(turns), next(turns), x[:tokens]))
-        copy = statistics.median(copy for copy, _ in trials[few] + trials[many])
-        low, high = (statistics.median(cpu for _, cpu in trials[tokens]) for tokens in (few, many))
-        multiply = max(high - low, 0) / (many - few)
-        return Rates(copy, max(low - few * multiply, 0), multiply, self._time_tokens(x, rounds))
-
-    def _time_tokens(self, x: torch.Tensor, rounds: int) -> float:
-        """The seconds a byte of tokens that have no expert."""
-        experts = self._layers[0].experts
-        x = x[:, : experts.hidden_size].repeat(8, 1)
-        ids, out = torch.full((len(x), 1), -1, device="cpu"), torch.zeros_like(x)
-        call = functools.partial(experts, x, ids, ids.float(), out=out)
-        return statistics.median(timeit.repeat(call, number=1, repeat=rounds)) / x.nbytes
-
-    def _time(self, copied: int, computed: int, x: torch.Tensor) -> tuple[float, float]:
-        """The seconds a byte of a copy, and of the CPU's experts when each takes all of `x`."""
-        piece, layer = self._pieces[copied][0], self._layers[computed]
-        slots = layer.used[-8 * layer.experts.pool.threads :]
-        ids = torch.tensor(slots, device="cpu").expand(len(x), -1).contiguous()
-        inputs = x[:, : layer.experts.hidden_size].contiguous(), ids, torch.ones_like(ids).float()
+    def time_copy(self, layer: int) -> Callable[[], float]:
+        """Starts a copy, and returns a function that waits for it and gives its seconds a byte."""
+        piece = self._pieces[layer][0]
         start, end = (torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2))
         piece.buffer.holds = None, 0
         with torch.cuda.stream(self._stream):
@@ -193,12 +162,9 @@ class Streamer:
             start.record()
             piece.copy(len(piece.slots))
             end.record()
-        began = time.perf_counter()
-        layer.experts(*inputs)
-        seconds = time.perf_counter() - began
-        end.synchronize()
-        copied_bytes = len(piece.slots) * self._layers[copied].expert_bytes
-        return (
-            start.elapsed_time(end) / 1e3 / copied_bytes,
-            seconds / (len(slots) * layer.expert_bytes),
-        )
+
+        def finish() -> float:
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1e3 / piece.nbytes
+
+        return finish
