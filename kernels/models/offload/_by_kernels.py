@@ -10,10 +10,11 @@ from moekit.kernels.cpu_moe import Mailbox
 from moekit.kernels.formats import DTYPE_CODES
 from moekit.kernels.gpu_moe.triton.launch import launch
 
-# For more values than this, copying gets a launch of its own, apart from asking and from waiting.
-_FEW_VALUES = 1 << 15
+# One warp asks and waits, because reads of one word across the link take turns, a microsecond each.
+# It also copies up to this many values. More get a launch of their own.
+_FEW_VALUES = 8192
 # Reads across the link are slow to return, so it takes this many programs to fill it.
-_PROGRAMS = 256
+_PROGRAMS = 128
 # The server always answers, so this only frees the GPU of a process that is stuck.
 _TIMEOUT_SECONDS = 600
 
@@ -78,20 +79,26 @@ def _send(
 
 @triton.jit(do_not_specialize=["adds", "seconds"])
 def _receive(out, addend, box_out, header, issued, ticket, values, adds, seconds):
-    """Waits for the answer, and adds `addend` to it if `adds`. Without an answer, gives NaN."""
+    """Stores the answer, plus `addend` if `adds`. Without an answer, it stores NaN.
+
+    A launch of one program, with one warp, waits first. A larger one must follow such a launch.
+    """
     number = tl.load(ticket)
-    deadline = _nanoseconds() + seconds.to(tl.int64) * 1_000_000_000
-    answered = _acquire(header + _ANSWERED)
-    while (answered < number) & (_nanoseconds() < deadline):
+    if tl.num_programs(0) == 1:
+        deadline = _nanoseconds() + seconds.to(tl.int64) * 1_000_000_000
         answered = _acquire(header + _ANSWERED)
+        while (answered < number) & (_nanoseconds() < deadline):
+            answered = _acquire(header + _ANSWERED)
+        tl.store(ticket + 1, answered)
+    else:
+        answered = tl.load(ticket + 1)
     for start in range(tl.program_id(0) * _BLOCK, values, tl.num_programs(0) * _BLOCK):
         at = start + tl.arange(0, _BLOCK)
         total = tl.load(box_out + at, at < values, volatile=True).to(tl.float32)
         total += tl.load(addend + at, (at < values) & (adds != 0), 0).to(tl.float32)
         tl.store(out + at, tl.where(answered == number, total, float("nan")), at < values)
     if answered < number:
-        # Each warp has waited by itself, so each must be able to say this.
-        tl.store(header + _FAULT + tl.zeros((_BLOCK,), tl.int32), _TIMED_OUT)
+        tl.store(header + _FAULT, _TIMED_OUT)
     elif tl.load(issued, volatile=True) != number:
         tl.store(header + _FAULT, _COLLIDED)
 
@@ -111,27 +118,25 @@ class Client:
         slots: torch.Tensor,
         first_slot: int,
     ) -> torch.Tensor:
-        """Returns the tensor that will hold the request's number."""
-        box, sizes, ticket = self.box, (x.numel(), ids.numel()), torch.empty_like(self._issued)
+        """Returns the tensor that will hold the numbers of the request and of its answer."""
+        box, sizes, ticket = self.box, (x.numel(), ids.numel()), self._issued.new_empty(2)
         targets = self._views[x.dtype][0], box.ids, box.weights
         tensors = x, ids, weights, slots, *targets, box.header, self._issued, ticket
         request = slots.numel() - 1, first_slot, layer, *ids.shape, DTYPE_CODES[x.dtype]
         if x.numel() > _FEW_VALUES:
-            launch(_send, _PROGRAMS, tensors, (*sizes, *request), (), 4, 1)
+            launch(_send, _PROGRAMS, tensors, (*sizes, *request), (), 1, 1)
             sizes = 0, 0
-        launch(_send, 1, tensors, (*sizes, *request), (), 4, 1)
+        launch(_send, 1, tensors, (*sizes, *request), (), 1, 1)
         return ticket
 
     def receive(self, ticket: torch.Tensor, out: torch.Tensor, addend: torch.Tensor | None) -> None:
         sources = out if addend is None else addend.contiguous(), self._views[out.dtype][1]
         tensors = out, *sources, self.box.header, self._issued, ticket
-        values, adds, seconds = out.numel(), int(addend is not None), _TIMEOUT_SECONDS
-        if values > _FEW_VALUES:
-            # One program waits, since the polls of many would take the link from streamed experts.
-            launch(_receive, 1, tensors, (0, adds, seconds), (), 4, 1)
-            seconds = 0
-        programs = min(-(-values // _BLOCK.value), _PROGRAMS)
-        launch(_receive, programs, tensors, (values, adds, seconds), (), 4, 1)
+        values, settings = out.numel(), (int(addend is not None), _TIMEOUT_SECONDS)
+        is_few = values <= _FEW_VALUES
+        launch(_receive, 1, tensors, (values if is_few else 0, *settings), (), 1, 1)
+        if not is_few:
+            launch(_receive, _PROGRAMS, tensors, (values, *settings), (), 1, 1)
 
     def check(self) -> None:
         if fault := self._words[Mailbox.FAULT]:
