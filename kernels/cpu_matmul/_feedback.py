@@ -18,7 +18,7 @@ from moekit.kernels._native import cpu_matmul as _native
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.cpu_matmul._matrix import packed_bytes
 
-_STEP, _STRIP_ROWS = 64, 32
+_STEP, _STRIP_ROWS, _GROUP_ROWS = 64, 32, 4
 _FINE_STEPS_PER_SIGMA = 30
 _CHUNK_ROWS = 4096  # Rows are independent, and a head has too many to copy at once.
 
@@ -61,21 +61,41 @@ def error_shares(hessian: torch.Tensor) -> torch.Tensor:
 
 
 def pack_with_feedback(
-    parts: Sequence[torch.Tensor], shares: torch.Tensor, pool: CpuPool
+    parts: Sequence[torch.Tensor],
+    shares: torch.Tensor,
+    pool: CpuPool,
+    sensitivities: Sequence[torch.Tensor] = (),
 ) -> torch.Tensor:
-    """The int4 strips of one finite matrix, or of a gate and an up matrix together."""
-    columns, each = parts[0].shape[1], _STRIP_ROWS // len(parts)
+    """The int4 strips of one finite matrix, or of a gate and an up matrix together.
+
+    `sensitivities` has a vector for each part: the factor by which an error in each row's product
+    reaches the result. Four rows share their tables, which then suit the rows that matter most.
+    Without it, each row's error counts relative to the row's own size.
+    """
+    columns = parts[0].shape[1]
     if shares.shape != (columns + -columns % _STEP,) * 2:
         raise ValueError(f"shares of shape {list(shares.shape)} do not fit {columns} columns")
+    if sensitivities and [v.shape for v in sensitivities] != [part.shape[:1] for part in parts]:
+        raise ValueError("sensitivities must have one value for each row of each part")
     shares, strips = shares.float(), []
-    for chunks in zip(*(part.split(_CHUNK_ROWS) for part in parts), strict=True):
-        padded = [F.pad(chunk.to(shares), (0, 0, 0, -len(chunk) % each)) for chunk in chunks]
-        rows = torch.stack([chunk.unflatten(0, (-1, each)) for chunk in padded], 1).flatten(0, 2)
-        strips.append(_pack_strips(_rotate_columns(rows.T), shares, pool))
+    for first in range(0, len(parts[0]), _CHUNK_ROWS):
+        chunk = slice(first, first + _CHUNK_ROWS)
+        rows = _in_strip_order([part[chunk].to(shares) for part in parts])
+        vectors = [vector[chunk, None].to(shares) for vector in sensitivities]
+        factors = _in_strip_order(vectors).flatten() if vectors else None
+        strips.append(_pack_strips(_rotate_columns(rows.T), shares, factors, pool))
     return torch.cat(strips)
 
 
-def _pack_strips(values: torch.Tensor, shares: torch.Tensor, pool: CpuPool) -> torch.Tensor:
+def _in_strip_order(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    each = _STRIP_ROWS // len(parts)
+    padded = [F.pad(part, (0, 0, 0, -len(part) % each)) for part in parts]
+    return torch.stack([part.unflatten(0, (-1, each)) for part in padded], 1).flatten(0, 2)
+
+
+def _pack_strips(
+    values: torch.Tensor, shares: torch.Tensor, sensitivities: torch.Tensor | None, pool: CpuPool
+) -> torch.Tensor:
     """`values` is rotated and transposed, and is overwritten."""
     depth, rows = values.shape
     # The fine steps are those of the uncalibrated packer. Dividing first keeps the squares finite.
@@ -84,13 +104,17 @@ def _pack_strips(values: torch.Tensor, shares: torch.Tensor, pool: CpuPool) -> t
     relative = (values.square().mean(0).sqrt() / _FINE_STEPS_PER_SIGMA).clamp(min=1 / 127)
     values /= relative
     steps = (relative * largest).cpu()
+    costs = torch.ones_like(steps)
+    if sensitivities is not None:
+        effects = (steps.double() * sensitivities.cpu()).view(-1, _GROUP_ROWS).square()
+        costs = (effects / effects.amax(1, keepdim=True)).nan_to_num(1).float()
 
     strips = torch.zeros(packed_bytes("int4", rows, depth), dtype=torch.uint8, device="cpu")
     for first in range(0, depth, _STEP):
         block = slice(first, first + _STEP)
         carried = shares[:first, block].T @ values[:first]  # Those values are errors by now.
         held = [t.cpu().contiguous() for t in (values[block], carried, shares[block, block], steps)]
-        addresses = (tensor.data_ptr() for tensor in (*held, strips))
+        addresses = (tensor.data_ptr() for tensor in (*held, costs, strips))
         _native.round_with_feedback(pool.native, rows, depth, first, *addresses)
         values[block] = held[0]
     return strips

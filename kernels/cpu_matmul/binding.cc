@@ -99,10 +99,10 @@ void bind_feedback(py::module_& m) {
   m.def(
       "round_with_feedback",
       [](Pool& pool, int rows, int depth, int first_column, uintptr_t values, uintptr_t carried,
-         uintptr_t shares, uintptr_t steps, uintptr_t strips) {
+         uintptr_t shares, uintptr_t steps, uintptr_t costs, uintptr_t strips) {
         round_with_feedback(pool,
                             {rows, depth, first_column, at<float>(values), at<float>(carried),
-                             at<float>(shares), at<float>(steps)},
+                             at<float>(shares), at<float>(steps), at<float>(costs)},
                             at<uint8_t>(strips));
       },
       WithoutGil());

@@ -45,23 +45,25 @@ Ints half_steps(Floats values) {
   return __builtin_convertvector(halves, Ints);
 }
 
-// The table with the least squared error over a group.
-int choose_table(const Floats (*columns)[kGroups], int group) {
-  Errors errors[2] = {};
+// The table with the least squared error over a group, whose rows have these costs.
+int choose_table(const Floats (*columns)[kGroups], int group, const float* costs) {
+  Errors errors[kGroupRows][2] = {};
   for (int k = 0; k < kGroupColumns; ++k) {
     const Ints fine = (half_steps(columns[k][group]) + 1) >> 1;
 #pragma GCC unroll 4
     for (int row = 0; row < kGroupRows; ++row) {
       const Errors* by_table = reinterpret_cast<const Errors*>(kInt4Errors.error[fine[row]]);
-      errors[0] += by_table[0];
-      errors[1] += by_table[1];
+      errors[row][0] += by_table[0];
+      errors[row][1] += by_table[1];
     }
   }
-  int best = INT32_MAX;
-  for (int table = 0; table < kTables; ++table) {
-    best = std::min(best, errors[table / 8][table % 8] * kTables + table);
+  uint16_t by_row[kGroupRows][kTables];
+  std::memcpy(by_row, errors, sizeof by_row);
+  float totals[kTables] = {};
+  for (int row = 0; row < kGroupRows; ++row) {
+    for (int table = 0; table < kTables; ++table) totals[table] += costs[row] * by_row[row][table];
   }
-  return best % kTables;
+  return std::min_element(totals, totals + kTables) - totals;
 }
 
 void round_strip(const FeedbackBlock& block, const Nearest& nearest, int first_row,
@@ -95,7 +97,9 @@ void round_strip(const FeedbackBlock& block, const Nearest& nearest, int first_r
     // The choice sees the feedback of all earlier columns, but not the little within the group.
     const int line_index = (block.first_column + first) / kGroupColumns;
     int tables[kGroups];
-    for (int group = 0; group < kGroups; ++group) tables[group] = choose_table(targets, group);
+    for (int group = 0; group < kGroups; ++group) {
+      tables[group] = choose_table(targets, group, block.costs + first_row + group * kGroupRows);
+    }
     for (int pair = 0; pair < kGroups / 2; ++pair) {
       strip[kChoicesOffset + line_index * kGroups / 2 + pair] =
           tables[2 * pair] | tables[2 * pair + 1] << 4;

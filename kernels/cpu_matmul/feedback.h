@@ -18,6 +18,8 @@ struct FeedbackBlock {
   const float* shares;
   // [row]: the size of a fine step.
   const float* steps;
+  // [row]: what an error of one fine step costs, beside the rows that share the row's tables.
+  const float* costs;
 };
 
 // Writes the block's codes and table choices, and the rows' scales, into int4 strips.

@@ -61,6 +61,23 @@ def test_gate_and_up_share_strips_as_in_an_expert_layer():
         assert (found - wanted).norm() < 0.1 * wanted.norm()
 
 
+def test_shared_tables_suit_the_sensitive_rows():
+    gate, up = gaussian(2, 40, 512)
+    factors = [torch.tensor(group).repeat(10) for group in ([9.0, 1, 1, 1], [1.0, 1, 9, 1])]
+    layer = CpuExperts.from_experts([(gate, up, torch.zeros(512, 40))], 1, "int4")
+
+    def errors(*sensitivities):
+        strips = pack_with_feedback([gate, up], error_shares(torch.eye(512)), POOL, sensitivities)
+        layer.native.gate_up.import_expert(0, strips.data_ptr())
+        difference = torch.stack(layer.dequantize(0)[:2]) - torch.stack([gate, up])
+        return difference.view(2, 10, 4, 512).square().sum((1, 3))
+
+    ratios = errors(*factors) / errors()
+    assert torch.equal(ratios < 0.8, torch.stack(factors)[:, :4] > 1), ratios
+    with pytest.raises(ValueError, match="one value for each row"):
+        errors(factors[0])
+
+
 def test_shares_of_another_width_are_refused():
     with pytest.raises(ValueError, match="do not fit 128 columns"):
         pack_with_feedback([gaussian(32, 128)], torch.eye(64), POOL)

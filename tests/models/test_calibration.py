@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from moekit.golden.compare import assert_close
-from moekit.kernels import load_model
+from moekit.kernels import CpuPool, load_model
+from moekit.kernels.cpu_matmul import PackedMatrix
 from moekit.kernels.models import pack_model
 from moekit.kernels.models._linear import PackedLinear
 from moekit.kernels.models.calibration import _hessian, _modules, _progress, read_text
@@ -116,6 +117,23 @@ def test_a_few_huge_inputs_do_not_drown_the_rest():
     found = _hessian.estimate(inputs, _hessian.INTERMEDIATE)
     assert found[0, 0] > 10 * found[1, 1]
     assert (found[1:, 1:] - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_a_token_with_a_large_effect_keeps_its_products_accurate():
+    generator = torch.Generator().manual_seed(0)
+    inputs, slopes = torch.randn(512, 128, generator=generator), torch.ones(512, 8)
+    layer = _hessian.estimate(inputs, _hessian.HIDDEN)
+
+    def error():
+        shares = _modules.error_shares(_hessian.of_expert(inputs, slopes, layer))
+        weight = torch.randn(256, 128, generator=generator)
+        strips = _modules.pack_with_feedback([weight], shares, CpuPool(1))
+        found = PackedMatrix.from_bytes(strips, "int4", weight.shape).dequantize()
+        return ((found - weight) @ inputs[0]).square().sum()
+
+    ordinary = error()
+    slopes[0] = 1000
+    assert error() < 0.2 * ordinary
 
 
 @pytest.mark.parametrize("then", ["continue", "damage", "other text"])

@@ -14,12 +14,20 @@ import torch.nn.functional as F
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.checkpoints import Layer
 from moekit.kernels.cpu_matmul import error_shares, pack_with_feedback
-from moekit.kernels.formats.gating import activate
+from moekit.kernels.formats.gating import activate, derivatives
 from moekit.kernels.models.calibration import _hessian
 from moekit.kernels.models.calibration._progress import Progress
 
 # An expert that saw fewer tokens keeps the bytes that it would have had without calibration.
 MIN_EXPERT_TOKENS = 32
+
+
+def _estimate(
+    name: str, inputs: torch.Tensor, shrinkage: _hessian.Shrinkage
+) -> torch.Tensor | None:
+    if not inputs.square().sum().isfinite():
+        raise ValueError(f"on the calibration text, the inputs of {name} are not finite")
+    return _hessian.estimate(inputs.flatten(0, -2), shrinkage)
 
 
 @dataclasses.dataclass
@@ -34,14 +42,12 @@ class Rounder:
         self, name: str, inputs: torch.Tensor, shrinkage: _hessian.Shrinkage
     ) -> torch.Tensor | None:
         if self._last[0]() is not inputs:
-            if not inputs.square().sum().isfinite():
-                raise ValueError(f"on the calibration text, the inputs of {name} are not finite")
-            hessian = _hessian.estimate(inputs.flatten(0, -2), shrinkage)
+            hessian = _estimate(name, inputs, shrinkage)
             self._last = weakref.ref(inputs), None if hessian is None else error_shares(hessian)
         return self._last[1]
 
-    def round(self, shares: torch.Tensor | None, *parts: torch.Tensor) -> torch.Tensor | None:
-        return None if shares is None else pack_with_feedback(parts, shares, self.pool)
+    def round(self, shares: torch.Tensor | None, weight: torch.Tensor) -> torch.Tensor | None:
+        return None if shares is None else pack_with_feedback([weight], shares, self.pool)
 
 
 class StreamedLinear(torch.nn.Linear):
@@ -75,7 +81,7 @@ class StreamedLinear(torch.nn.Linear):
 
 
 class StreamedExperts(torch.nn.Module):
-    """All gate and up matrices share one Hessian. Each down has its own, weighted by routing."""
+    """Each expert has two Hessians, in which a token counts by its effect on the output."""
 
     def __init__(self, layer: Layer, format: str | None, rounder: Rounder) -> None:
         super().__init__()
@@ -85,7 +91,7 @@ class StreamedExperts(torch.nn.Module):
         layer, rounder, geometry = self._layer, self._rounder, self._layer.geometry
         # A checkpoint's own four-bit values are kept, in gate and up, in down, or in all three.
         formats = layer.pack([0], self._format, rounder.pool).format.split("+")
-        shared = rounder.shares(geometry.name, x, _hessian.HIDDEN) if formats[0] == "int4" else None
+        shared = _estimate(geometry.name, x, _hessian.HIDDEN) if formats[0] == "int4" else None
         rows, ids, weights = x.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
         y, strips = torch.zeros_like(rows), {}
         biases = layer.read_biases(range(geometry.num_experts))
@@ -101,9 +107,22 @@ class StreamedExperts(torch.nn.Module):
             hidden = activate(projected[0], projected[-1], geometry.gating.activation)
             y.index_add_(0, tokens, F.linear(hidden, down, bias[2]).mul_(weight))
             if len(tokens) >= MIN_EXPERT_TOKENS:
-                own = None
+                own = gate_up = None
                 if formats[-1] == "int4":
                     own = rounder.shares(geometry.name, hidden * weight, _hessian.INTERMEDIATE)
-                strips[expert] = rounder.round(shared, *inward), rounder.round(own, down)
+                if shared is not None:
+                    slopes = self._slopes(projected, down).mul_(weight)
+                    shares = error_shares(_hessian.of_expert(inputs, slopes, shared))
+                    by_row = _hessian.sensitivities(slopes).chunk(len(inward))
+                    gate_up = pack_with_feedback(inward, shares, rounder.pool, by_row)
+                strips[expert] = gate_up, rounder.round(own, down)
         rounder.progress.save(geometry.name, strips)
         return y.view(x.shape)
+
+    def _slopes(self, projected: list[torch.Tensor], down: torch.Tensor) -> torch.Tensor:
+        """The length of the output's derivative by each product of the gate, and then of up."""
+        lengths = torch.linalg.vector_norm(down, dim=0)
+        if len(projected) == 1:  # Without a gate, the activation is a squared ReLU.
+            return 2 * projected[0].relu() * lengths
+        parts = derivatives(projected[0], projected[1], self._layer.geometry.gating.activation)
+        return torch.cat([part * lengths for part in parts], dim=1)
