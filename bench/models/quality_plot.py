@@ -28,7 +28,7 @@ def draw(records: Iterable[Record], title: str, path: Path) -> None:
     axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
     axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     left, right = axes.get_xlim()
-    axes.set_xlim(left, right + (right - left) / 4)  # The labels need room.
+    axes.set_xlim(left, right + (right - left) / 3)  # The labels need room.
     axes.set_title(title, fontsize=10, parse_math=False)
     axes.grid(alpha=0.3)
     figure.savefig(path, format="png")
