@@ -130,7 +130,9 @@ class CudaOps(TorchOps):
         self, softmax: Softmax, q: Tensor, cache: Pair, length: Tensor, mask: Tensor
     ) -> Tensor:
         batch, kv_heads, capacity, size = cache[0].shape
-        if size % 8 or size > _MAX_HEAD_SIZE or not self._can_read(q, *cache, softmax.sinks):
+        fits = size % 8 == 0 and size <= _MAX_HEAD_SIZE and cache[1].shape == cache[0].shape
+        fits = fits and q.shape == (batch, softmax.heads, size) and softmax.heads % kv_heads == 0
+        if not fits or not self._can_read(q, *cache, softmax.sinks):
             return super().attend(softmax, q, cache, length, mask)
         blocks = batch * kv_heads * math.ceil(softmax.heads / kv_heads / _HEADS_PER_BLOCK)
         splits = min(max(self._multiprocessors // blocks, 1), _MAX_SPLITS)

@@ -11,6 +11,8 @@ from tests.graph.test_generate import assert_same_run, generate
 from tests.models import shrink, test_architectures
 
 pytestmark = pytest.mark.slow
+# Their steps compute on the host, in at least one version of transformers.
+ON_THE_HOST = {"granitemoe_swa", "jetmoe", "mimo_v2_flash", "phimoe"}
 # Its `generate` needs a setting that the default configuration lacks.
 LEFT_OUT = {*test_architectures.REFUSED, "qwen3_omni_moe_thinker"}
 
@@ -37,6 +39,8 @@ def test_it_replays_or_says_why_not(model_type, device, counts, tmp_path, monkey
         ours = generate(model, *families.padded())
     reasons = [str(w.message) for w in caught if "without a CUDA graph" in str(w.message)]
     assert (counts.replays, len(reasons)) in ((5, 0), (0, 1))
-    assert all("slower: the cache" in reason or model_type == "jetmoe" for reason in reasons)
+    assert all("slower: the cache" in reason or model_type in ON_THE_HOST for reason in reasons), (
+        reasons
+    )
     del model.forward
     assert_same_run(ours, generate(model, *families.padded()))

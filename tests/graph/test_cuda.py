@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from moekit.kernels.models.graph import _capture
+from moekit.kernels.models import graph
+from moekit.kernels.models.graph import _capture, _memory
 from tests.decoder import families
 from tests.decoder.families import step
 from tests.graph import harness
@@ -13,10 +14,13 @@ from tests.models import tiny
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:decoding without")]
 
 
-@pytest.mark.parametrize("name", families.VARIANTS)
-def test_bf16_is_as_close_to_float32_as_transformers_own(name):
-    model, ids = harness.load(name, "cuda", dtype="bfloat16"), tiny.tokens(40)
-    assert "the fused step" in repr(model)
+@pytest.mark.parametrize(
+    ("name", "is_fused"),
+    [*((name, True) for name in families.VARIANTS), ("qwen2_moe", False), ("deepseek_v3", False)],
+)
+def test_bf16_is_as_close_to_float32_as_transformers_own(name, is_fused):
+    model, ids = harness.load(name, "cuda", is_fused, "bfloat16"), tiny.tokens(40)
+    assert ("the fused step" in repr(model)) == is_fused
     wanted, output, ours = families.eager(name)(ids).logits, None, []
     for some in ids.cuda().split([9, 11, *[1] * 20], dim=1):
         output = step(model, some, output)
@@ -55,3 +59,14 @@ def test_a_capture_that_cuda_refuses_leaves_torch_working(wait):
     replay()
     _capture.join(device)
     assert y.tolist() == [4] * 4
+
+
+def test_generating_stays_within_the_estimate():
+    """The fixed part of the estimate is left out, since it would hide all else in a tiny model."""
+    model = harness.load("qwen3_moe", "cuda", dtype="bfloat16")
+    generate(model, tiny.tokens(4, 1))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    generate(model, tiny.tokens(4000, 1))
+    estimate = graph.reserved_bytes(model.config, model.dtype, 4006) - _memory._FIXED_BYTES
+    assert estimate / 4 < torch.cuda.max_memory_allocated() - before < estimate

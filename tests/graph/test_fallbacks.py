@@ -83,6 +83,16 @@ def test_the_guard_knows_which_ops_wait(function, waits):
         assert not waits
 
 
+def test_cudnn_attention_is_off_except_in_training(device, counts):
+    model, seen = harness.load("mixtral", device), []
+    model.lm_head.register_forward_hook(
+        lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    for is_training in (False, True):
+        model.train(is_training)(IDS.to(device))
+    assert seen == [False, True] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_wrong_call_raises_and_costs_nothing_later(device, counts):
     model, ids = harness.shared("qwen3_moe", device), IDS.to(device)
     output = step(model, ids[:, :5])

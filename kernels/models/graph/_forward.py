@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import traceback
 import warnings
 import weakref
@@ -54,7 +55,7 @@ def _failure_of(error: Exception) -> _Failure:
         if "transformers" in Path(f.filename).parts
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return _Failure(str(error).partition("\n")[0] + place)
+    return _Failure(re.split(r"\n|\. ", str(error))[0] + place)
 
 
 class Forward:
@@ -114,6 +115,9 @@ class Forward:
         if model is None:
             raise ReferenceError("the model is gone: keep the model itself, not only its forward")
         if torch_is_watching() or _is_capturing():
+            return type(model).forward(model, *arguments, **options)
+        if model.training and torch.is_grad_enabled():
+            # Gradient checkpointing runs layers again later, and must meet the same attention.
             return type(model).forward(model, *arguments, **options)
         with _capture.LOCK, _without_cudnn_attention():
             plan, named = self.plan(model), _calls.by_name(self._parameters, arguments, options)

@@ -9,7 +9,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from moekit.kernels.gpu_decoder import Prompt, Slots
+from moekit.kernels.decoder.description import Softmax
+from moekit.kernels.gpu_decoder import Prompt, Slots, ops_for
 from moekit.kernels.models.graph import _cache
 from moekit.kernels.models.graph._capture import SyncGuard
 from moekit.kernels.models.graph._describe import Described
@@ -48,12 +49,16 @@ class FusedStep:
         embedded: Tensor = x if multiplier == 1 else x * multiplier
         return embedded
 
+    def _angles(self, x: Tensor, positions: Tensor) -> Any:
+        """The module takes its result's type from the tokens, whose values it does not read."""
+        return self._base.rotary_emb(x.new_empty((), dtype=torch.float32).expand_as(x), positions)
+
     def token(
         self, model: Any, named: dict[str, Any], context: _cache.Context, guard: SyncGuard
     ) -> tuple[Output, list[Tensor]]:
         x, positions = self._embed(named), named.get("position_ids", context.length[None])
         with guard:
-            cos, sin = self._base.rotary_emb(x.new_empty(0, dtype=torch.float32), positions)
+            cos, sin = self._angles(x, positions)
         slots = Slots(list(context.buffers.values()), context.length, context.mask)
         decoder = self._described.decoder
         logits = decoder.logits(decoder.hidden_states(x, cos, sin, slots))
@@ -72,7 +77,7 @@ class FusedStep:
         x = self._embed(named)
         if x.dtype is not decoder.ops.dtype or (places := _calls.places(named, x, past)) is None:
             return None
-        cos, sin = self._base.rotary_emb(x.new_empty(0, dtype=torch.float32), places[0])
+        cos, sin = self._angles(x, places[0])
         prompt = Prompt(len(x), None if cache is None else _transformers.appender(cache), places[1])
         if (
             self._captures_prompts
@@ -115,6 +120,13 @@ def steady_layers(cache: Any, context: _cache.Context) -> list[Any]:
     return [layer for index, layer in enumerate(cache.layers) if index not in context.buffers]
 
 
+def _attend(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """torch's attention with a mask copies shared key heads, and reads each in one block."""
+    last = q.new_full((1,), keys.shape[2] - 1, dtype=torch.int64)
+    softmax, ops = Softmax(q.shape[1], scale), ops_for(q.device, q.dtype)
+    return ops.attend(softmax, q.contiguous(), (keys, values), last, mask.contiguous()).contiguous()
+
+
 class ModuleStep:
     """The model's own `forward`, which sees the context's buffers as a static cache."""
 
@@ -152,7 +164,7 @@ class ModuleStep:
         twin = _transformers.with_layers(cache, layers)
         options = {name: value for name, value in named.items() if name != "cache"}
         options |= {self._cache_name: twin, "attention_mask": context.mask, "return_dict": True}
-        with guard:
+        with guard, _transformers.token_attention(_attend):
             result = type(model).forward(model, **options)
 
         states, new_summary = state_of(steady_layers(twin, context), context.device)

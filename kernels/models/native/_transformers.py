@@ -1,14 +1,19 @@
 """What the native step and the graphs assume of transformers beyond its public interface."""
 
+import contextlib
 import copy
 import inspect
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 # The argument that carries the cache, by its newer name and its older one.
 CACHE_NAMES = ("cache", "past_key_values")
@@ -115,6 +120,42 @@ class BufferLayer(CacheLayerMixin):
 
     def get_max_length(self) -> int:
         return self.keys.shape[2]
+
+
+@contextlib.contextmanager
+def token_attention(
+    attend: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor],
+) -> Iterator[None]:
+    """In this thread, `attend` takes the place of "sdpa" for one query and a plain mask.
+
+    It takes queries `[batch, heads, size]`, keys, values, a mask `[batch, keys]` and the scale.
+    """
+    thread = threading.get_ident()
+
+    def forward(module: Any, q: Tensor, k: Tensor, v: Tensor, *others: Any, **options: Any) -> Any:
+        mask: Any = others[0] if len(others) == 1 else options.get("attention_mask")
+        is_plain = (
+            threading.get_ident() == thread
+            and len(others) <= 1
+            and isinstance(mask, Tensor)
+            and (mask.dtype, mask.shape) == (torch.bool, (len(q), 1, 1, k.shape[2]))
+            and q.shape[2] == 1
+            and not options.get("dropout")
+            and all(options.get(name) is None for name in ("position_bias", "softcap"))
+        )
+        if not is_plain:
+            return sdpa_attention_forward(module, q, k, v, *others, **options)
+        scale = options.get("scaling") or q.shape[-1] ** -0.5
+        return attend(q[:, :, 0], k, v, mask[:, 0, 0], scale)[:, None], None
+
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:
+        yield
+        return
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = forward
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
 def with_layers(cache: Any, layers: list[Any]) -> Any:
