@@ -32,8 +32,8 @@ _ROTATED = ("int8", "int4")
 # `Result` in hopper_packed.cu.
 _PRODUCT, _HIDDEN, _INTERLEAVED_HIDDEN = range(3)
 # The rows for each expert, on average, from which these kernels beat the "cuda" back end's.
-_FEWEST_ROWS = {FP8: 1, "int8": 16, "int4": 24}
-_FEWEST_GROUP_ROWS = 40
+_FEWEST_ROWS = {FP8: 1, "int8": 20, "int4": 16}
+_FEWEST_GROUP_ROWS = 32
 
 
 def declines(weights: Weights, x: Tensor) -> str | None:

@@ -81,6 +81,8 @@ __device__ __forceinline__ StageScales& scales_of(gemm::Shared& shared, int stag
 struct Fp8Loop {
   static constexpr int kScaleBytes = gemm::kStages * sizeof(StageScales);
   static constexpr bool kStartsEarly = true;
+  // Pairs of blocks lose more to their coarser tiles than their shared loads save.
+  static constexpr bool kPairs = false;
 
   // Each producer copies one row's scale, and the first two also those of the weights.
   class ScaleLoader {
@@ -158,6 +160,15 @@ __device__ __forceinline__ void add_block_bias(float* sums, const float* bias, i
   }
 }
 
+// The epilogue waits for the special-function unit, which this needs once rather than twice. Its
+// error, at most 2^-12 of the gate, is far below e4m3's.
+__device__ __forceinline__ float rough_silu(float gate) {
+  const float half = 0.5f * gate;
+  float tangent;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half));
+  return fmaf(half, tangent, half);
+}
+
 // The first product. Its activations are rounded to e4m3 while a warp still holds whole groups.
 template <Right kWeights>
 struct Up {
@@ -182,7 +193,12 @@ struct Up {
         add_block_bias(sums, gate_bias, width - first);
         add_block_bias(sums + kHalfSums, gate_bias + width, width - first);
       }
-      gating.apply(halves[0], halves[1]);
+      if (gating.activation == Activation::kSilu) {
+#pragma unroll
+        for (int i = 0; i < kHalfSums; ++i) halves[1][i] *= rough_silu(halves[0][i]);
+      } else {
+        gating.apply(halves[0], halves[1]);
+      }
       round_block(tile, halves[1], tile.n, store);
     } else {
 #pragma unroll

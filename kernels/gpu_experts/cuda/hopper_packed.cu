@@ -2,11 +2,10 @@
 //
 // The weights are wgmma's left operand, which may come from registers, and the tokens its right
 // one. So a weight is decoded once for up to 192 tokens and never returns to shared memory, and the
-// width of a product follows the expert's tokens in steps of 16.
+// width of a product follows the expert's tokens in steps of 32.
 //
 // A block has four warp groups. The first, the producers, claim tiles from a counter and fill a
-// ring of stages. Each of the others multiplies two strips. It decodes a stage and then waits for
-// its products, and the other two keep the tensor cores busy meanwhile.
+// ring of stages. Each of the others multiplies two strips.
 
 #include "kernels/base/cuda/ptx/narrow_mma.cuh"
 #include "kernels/gpu_experts/cuda/gate.cuh"
@@ -21,13 +20,14 @@ constexpr int kThreads = (1 + kGroups) * kGroupThreads;
 constexpr int kGroupStrips = kGroupRows / kStripRows;
 constexpr int kTileStrips = kGroups * kGroupStrips;
 constexpr int kTileTokens = 192;
-constexpr int kTokenStep = 16;
+constexpr int kTokenStep = 32;
 constexpr int kBoxTokens = 32;
 // The epilogue takes this many tokens at a time through shared memory.
 constexpr int kChunkTokens = 32;
 constexpr int kProducersBarrier = 1 + kGroups;
 
 using TileSums = uint32_t[kTileTokens / 2];
+using Staging = uint4[2][kChunkTokens][8];
 
 enum class Result {
   kProduct,
@@ -50,8 +50,7 @@ struct Problem {
   Code code;
   Gate gating;
   uint4 int4_levels[16];
-
-  __device__ int steps() const { return ceil_div(operands.left_columns, kTileK); }
+  int steps;
 };
 
 struct Work {
@@ -67,7 +66,7 @@ struct Shared {
 
   char tokens[kStages][kTileTokens * kBoxRowBytes];
   char lines[kStages][kTileStrips][Codec::kLines * kLineBytes];
-  uint4 staging[kGroups][2][kChunkTokens][8];
+  Staging staging[kGroups];
   char heads[kStages][kTileStrips][Codec::kHeadBytes ? Codec::kHeadBytes : 16];
   alignas(16) RowScale token_scales[kTurns][kTileTokens];
   Work work[kTurns];
@@ -96,7 +95,7 @@ template <typename Codec>
 __device__ __forceinline__ void produce(const Problem& problem, Shared<Codec>& shared) {
   constexpr int kCopies = kTileTokens / 16, kHeadPieces = Codec::kHeadBytes / 16;
   const Operands& operands = problem.operands;
-  const int thread = threadIdx.x, warp = uniform(thread / kWarp), steps = problem.steps();
+  const int thread = threadIdx.x, warp = uniform(thread / kWarp), steps = problem.steps;
   const int row_bytes = 2 * operands.left_columns;
   gemm::TileFinder<Left::kTokens, kTileTokens> finder(operands);
   const int total = finder.total();
@@ -180,23 +179,49 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Codec>& s
   ptx::wait_for_copies();
 }
 
-// One stage's products, for `units` times 16 tokens, which is within kFewest to kMost.
-template <typename T, int kFewest = 1, int kMost = kTileTokens / kTokenStep>
-__device__ __forceinline__ void multiply(TileSums& sums, const Fragments& a, uint32_t tokens,
-                                         int units) {
-  if constexpr (kFewest == kMost) {
-    ptx::begin_mmas();
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      ptx::wgmma_columns<T, kMost * kTokenStep>(sums, a[k], gemm::operand(tokens, 32 * k));
-    }
-    ptx::commit_mmas();
-    ptx::wait_for_mmas<0>();
-    ptx::fence_sums(sums);
+// A tile's products, for `units` times kTokenStep tokens, which is within kFewest to kMost. Each
+// half of a stage is decoded while the tensor cores multiply the half before it.
+template <typename Codec, int kFewest = 1, int kMost = kTileTokens / kTokenStep>
+__device__ __forceinline__ void multiply(const Problem& problem, Shared<Codec>& shared,
+                                         ptx::Ring<Codec::kStages>& ring, const Place& place,
+                                         int strip, int units, TileSums& sums) {
+  if constexpr (kFewest < kMost) {
+    if (units == kMost)
+      return multiply<Codec, kMost, kMost>(problem, shared, ring, place, strip, units, sums);
+    multiply<Codec, kFewest, kMost - 1>(problem, shared, ring, place, strip, units, sums);
   } else {
-    constexpr int kMiddle = (kFewest + kMost) / 2;
-    if (units <= kMiddle) return multiply<T, kFewest, kMiddle>(sums, a, tokens, units);
-    multiply<T, kMiddle + 1, kMost>(sums, a, tokens, units);
+    Fragments a[2];
+    const auto decode = [&](int half) {
+      Codec::decode(problem.code, shared.tables, place, shared.lines[ring.stage][strip],
+                    shared.heads[ring.stage][strip], half, a[half]);
+    };
+    const auto start = [&](int half) {
+      const uint32_t tokens = ptx::shared_address(shared.tokens[ring.stage]);
+      ptx::begin_mmas();
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        ptx::wgmma_columns<typename Codec::Element, kMost * kTokenStep>(
+            sums, a[half][k], gemm::operand(tokens, 64 * half + 32 * k));
+      }
+      ptx::commit_mmas();
+    };
+    decode(0);
+    // No product is in flight between steps. If one were, the compiler would give each width's loop
+    // registers of its own.
+#pragma unroll 1
+    for (int left = problem.steps; left > 0; --left) {
+      start(0);
+      decode(1);
+      start(1);
+      uint64_t& empty = shared.empty[ring.stage];
+      ring.advance();
+      if (left > 1) ptx::wait(shared.full[ring.stage], ring.phase);
+      ptx::wait_for_mmas<1>();
+      if (left > 1) decode(0);
+      ptx::wait_for_mmas<0>();
+      ptx::arrive_if(threadIdx.x % kWarp == 0, empty);
+    }
+    ptx::fence_sums(sums);
   }
 }
 
@@ -223,98 +248,113 @@ class Epilogue {
     }
   }
 
-  // `buffer` alternates, so that one barrier for each chunk is enough.
   __device__ __forceinline__ void run(const Work& work, int first_column, const TileSums& sums,
-                                      const RowScale* token_scales,
-                                      uint4 (&staging)[2][kChunkTokens][8], int& buffer,
+                                      const RowScale* token_scales, Staging& staging,
                                       int barrier) const {
-    const int thread = threadIdx.x % kGroupThreads;
-#pragma unroll 1
-    for (int first = 0; first < work.tokens; first += kChunkTokens, buffer ^= 1) {
-      float values[16];
-      read(sums, first / kChunkTokens, token_scales + first, values);
-      problem_.parts == 2 ? put_gated(values, staging[buffer]) : put(values, staging[buffer]);
-      ptx::sync_threads<kGroupThreads>(barrier);
-      const auto store = [&](int token, int piece) {
-        const int column = first_column + 8 * piece;
-        if (first + token < work.tokens && column < problem_.width) {
-          problem_
-              .result[(int64_t{work.first_row + first + token} * problem_.width + column) >> 3] =
-              staging[buffer][token][swizzled(token, piece)];
-        }
-      };
-      if (problem_.parts == 2) {
-        store(thread / 4, thread % 4);
-      } else {
-        store(thread / 8, thread % 8), store(thread / 8 + 16, thread % 8);
-      }
-    }
+    const auto with = [&](auto is_gated, auto is_unrolled, const Gate& gate) {
+      store<is_gated.value, is_unrolled.value>(work, first_column, sums, token_scales, staging,
+                                               barrier, gate);
+    };
+    // Unrolled code is several times as fast, but too large to have for every activation.
+    const std::true_type yes;
+    const std::false_type no;
+    const Activation activation = problem_.gating.activation;
+    if (problem_.kind == Result::kProduct) return with(no, yes, {});
+    if (activation == Activation::kSilu) return with(yes, yes, {Activation::kSilu});
+    if (activation == Activation::kGptOss) return with(yes, yes, {Activation::kGptOss});
+    if (activation == Activation::kRelu2) return with(no, no, {Activation::kRelu2});
+    with(yes, no, problem_.gating);
   }
 
  private:
-  using Staging = uint4[kChunkTokens][8];
+  // Chunks take turns at two buffers, so that one barrier for each is enough.
+  template <bool kIsGated, bool kIsUnrolled>
+  __device__ __forceinline__ void store(const Work& work, int first_column, const TileSums& sums,
+                                        const RowScale* token_scales, Staging& staging, int barrier,
+                                        const Gate& gate) const {
+    constexpr int kChunks = kTileTokens / kChunkTokens, kPieces = kIsGated ? 4 : 8;
+    constexpr int kRows = kIsGated ? kGateRows : kStripRows;
+    const int thread = threadIdx.x % kGroupThreads;
+    // This lane writes a pair of columns of some tokens, and then reads 16 bytes of others.
+    int pair = (thread / kWarp / 2 * kRows + place_.row % kRows) / 2;
+    if (problem_.kind == Result::kInterleavedHidden) pair = interleaved(pair);
+    const auto word_of = [&](int token) {
+      return reinterpret_cast<uint32_t*>(&staging[0][token][swizzled(token, pair / 4)]) + pair % 4;
+    };
+    uint32_t* const words[] = {word_of(2 * place_.quarter + (kIsGated && place_.is_second)),
+                               word_of(2 * place_.quarter + 1)};
+    const int token = thread / kPieces, piece = thread % kPieces, pitch = problem_.width / 8;
+    const uint4* from = &staging[0][token][swizzled(token, piece)];
+    uint4* to =
+        problem_.result + int64_t{work.first_row + token} * pitch + first_column / 8 + piece;
+    const int tokens = first_column / 8 + piece < pitch ? work.tokens - token : 0;
+    ptx::sync_threads<kGroupThreads>(barrier);
+#pragma unroll(kIsUnrolled ? kChunks : 1)
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int first = chunk * kChunkTokens, buffer = chunk % 2 * kChunkTokens;
+      if (first >= work.tokens) break;
+      float values[16];
+      read(sums, chunk, token_scales + first, values);
+      if constexpr (kIsGated) {
+        // Of two tokens, the lane with the gate takes the first, and that with up the second.
+        float gates[8], ups[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float even = values[2 * i], odd = values[2 * i + 1];
+          const float other = __shfl_xor_sync(kAllLanes, place_.is_second ? even : odd, 8);
+          gates[i] = place_.is_second ? other : even, ups[i] = place_.is_second ? odd : other;
+        }
+        gate.apply(gates, ups);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          words[0][(buffer + 8 * i) * 32] = round(ups[2 * i], ups[2 * i + 1]);
+      } else {
+        if constexpr (!kIsUnrolled) gate.apply(values, values);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float* v = values + i / 2 * 4 + i % 2;
+          words[i % 2][(buffer + i / 2 * 8) * 32] = round(v[0], v[2]);
+        }
+      }
+      ptx::sync_threads<kGroupThreads>(barrier);
+#pragma unroll
+      for (int i = 0; i < kChunkTokens; i += kGroupThreads / kPieces) {
+        const uint4 bits = from[(buffer + i) * 8];
+        if (first + i < tokens) to[(first + i) * pitch] = bits;
+      }
+    }
+  }
 
   // values[4 * i + 2 * row + j] belongs to the chunk's token 8 * i + 2 * quarter + j.
   __device__ __forceinline__ void read(const TileSums& sums, int chunk,
                                        const RowScale* token_scales, float (&values)[16]) const {
-    uint32_t bits[16];
-#pragma unroll
-    for (int index = 0; index < kTileTokens / kChunkTokens; ++index) {
-      if (index > 0 && index != chunk) continue;
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        asm volatile("mov.b32 %0, %1;" : "=r"(bits[i]) : "r"(sums[16 * index + i]));
-    }
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
+      // An index that is not a constant would move the sums to memory.
+      uint32_t bits = sums[i];
+#pragma unroll
+      for (int other = 1; other < kTileTokens / kChunkTokens; ++other) {
+        const uint32_t candidate = sums[16 * other + i];
+        bits = chunk == other ? candidate : bits;
+      }
       const float bias = i / 2 % 2 ? bias_.y : bias_.x;
       if constexpr (kIsInteger<Codec>) {
         // The weights were unsigned. If the sum has wrapped round, this takes it back.
         const RowScale token = token_scales[i / 4 * 8 + 2 * place_.quarter + i % 2];
-        const int sum = bits[i] - uint32_t{Codec::kZero} * token.sum;
+        const int sum = bits - uint32_t{Codec::kZero} * token.sum;
         values[i] = fmaf(sum * (i / 2 % 2 ? scales_.y : scales_.x), token.step, bias);
       } else {
-        values[i] = __uint_as_float(bits[i]) + bias;
+        values[i] = __uint_as_float(bits) + bias;
       }
     }
   }
 
-  __device__ __forceinline__ void put(float (&values)[16], Staging& staging) const {
-    if (problem_.kind != Result::kProduct) Gate{Activation::kRelu2}.apply(values, values);
-    const int pair = (threadIdx.x / kWarp / 2 % 2 * kStripRows + place_.row) / 2;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float* v = values + i / 2 * 4 + i % 2;
-      put_pair(staging, i / 2 * 8 + 2 * place_.quarter + i % 2, pair, v[0], v[2]);
-    }
+  __device__ __forceinline__ uint32_t round(float low, float high) const {
+    if constexpr (!kIsInteger<Codec>) return pack<typename Codec::Element>(low, high);
+    return problem_.dtype == Dtype::kFloat16 ? pack<half>(low, high) : pack<nv_bfloat16>(low, high);
   }
 
-  // Of two tokens, the lane with the gate takes the first, and that with up the second.
-  __device__ __forceinline__ void put_gated(const float (&values)[16], Staging& staging) const {
-    float gate[8], up[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float first = values[2 * i], second = values[2 * i + 1];
-      const float other = __shfl_xor_sync(kAllLanes, place_.is_second ? first : second, 8);
-      gate[i] = place_.is_second ? other : first, up[i] = place_.is_second ? second : other;
-    }
-    problem_.gating.apply(gate, up);
-    const int pair = (threadIdx.x / kWarp / 2 % 2 * kGateRows + place_.row % kGateRows) / 2;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      put_pair(staging, 8 * i + 2 * place_.quarter + place_.is_second, pair, up[2 * i],
-               up[2 * i + 1]);
-    }
-  }
-
-  __device__ __forceinline__ void put_pair(Staging& staging, int token, int pair, float low,
-                                           float high) const {
-    if (problem_.kind == Result::kInterleavedHidden) pair = interleaved(pair);
-    reinterpret_cast<uint32_t*>(&staging[token][swizzled(token, pair / 4)])[pair % 4] =
-        problem_.dtype == Dtype::kFloat16 ? pack<half>(low, high) : pack<nv_bfloat16>(low, high);
-  }
-
-  // Spreads both kinds of `put` over all banks.
+  // Spreads the writes over all banks, with a gate and without.
   static __device__ __forceinline__ int swizzled(int token, int piece) {
     return piece ^ ((token >> 1 & 1) | (token & 1) << 1 | (token & 4));
   }
@@ -327,11 +367,10 @@ class Epilogue {
 template <typename Codec>
 __device__ __forceinline__ void consume(const Problem& problem, Shared<Codec>& shared, int group) {
   const Place place;
-  const int steps = problem.steps(), strip = uniform(threadIdx.x / kWarp / 2 - kGroupStrips);
+  const int strip = uniform(threadIdx.x / kWarp / 2 - kGroupStrips);
   ptx::Ring<Codec::kStages> ring;
   ptx::Ring<Shared<Codec>::kTurns> turn;
-  TileSums sums;
-  for (int buffer = 0;; turn.advance()) {
+  for (;; turn.advance()) {
     ptx::wait(shared.full[ring.stage], ring.phase);
     const Work next = shared.work[turn.stage];
     const Work work{uniform(next.expert), uniform(next.first_row), uniform(next.tokens),
@@ -339,27 +378,21 @@ __device__ __forceinline__ void consume(const Problem& problem, Shared<Codec>& s
     if (work.expert < 0) break;
     const int first_column =
         (work.first_strip + group * kGroupStrips) * (problem.parts == 2 ? kGateRows : kStripRows);
-    const bool is_idle = first_column >= problem.width;
-    const Epilogue<Codec> epilogue(problem, work, place, work.first_strip + strip);
-#pragma unroll
-    for (uint32_t& sum : sums) sum = 0;
+    if (first_column >= problem.width) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      ptx::wait(shared.full[ring.stage], ring.phase);
-      const int stage = uniform(ring.stage);
-      if (!is_idle) {
-        Fragments a;
-        Codec::decode(problem.code, shared.tables, place, shared.lines[stage][strip],
-                      shared.heads[stage][strip], a);
-        multiply<typename Codec::Element>(sums, a, ptx::shared_address(shared.tokens[stage]),
-                                          ceil_div(work.tokens, kTokenStep));
+      for (int step = 0; step < problem.steps; ++step, ring.advance()) {
+        ptx::wait(shared.full[ring.stage], ring.phase);
+        __syncwarp();
+        ptx::arrive_if(threadIdx.x % kWarp == 0, shared.empty[ring.stage]);
       }
-      __syncwarp();
-      ptx::arrive_if(threadIdx.x % kWarp == 0, shared.empty[stage]);
+      continue;
     }
-    if (is_idle) continue;
+    const Epilogue<Codec> epilogue(problem, work, place, work.first_strip + strip);
+    TileSums sums = {};
+    ptx::fence_sums(sums);
+    multiply(problem, shared, ring, place, strip, ceil_div(work.tokens, kTokenStep), sums);
     epilogue.run(work, first_column, sums, shared.token_scales[turn.stage], shared.staging[group],
-                 buffer, 1 + group);
+                 1 + group);
   }
 }
 
@@ -413,6 +446,7 @@ void launch_with(int device, cudaStream_t stream, Problem& problem, int depth, i
   const cuuint32_t box[] = {kBoxColumns, Codec::kLines, kTileStrips, 1};
   problem.operands.right = encode_map(problem.data + head_bytes, 4, sizes, strides, box);
   problem.operands.left_columns = depth * sizeof(typename Codec::Element) / 2;
+  problem.steps = ceil_div(problem.operands.left_columns, kTileK);
   if (!problem.sources) {
     Operands& operands = problem.operands;
     operands.left =

@@ -12,8 +12,8 @@
 
 namespace moekit::gpu_experts::strips {
 
-// The operands of a stage's four products.
-using Fragments = uint32_t[4][4];
+// The operands of two products, which are half of a stage.
+using Fragments = uint32_t[2][4];
 
 // How a matrix is coded. `extras` is extras_offset(depth).
 struct Code {
@@ -44,6 +44,7 @@ struct Place {
 
   int offset = kept(quarter * kLineBytes + (piece ^ quarter) * 16 + row % 4 * 4);
   int choice_shift = kept(4 * piece);
+  int table_copy = kept(threadIdx.x % 8);
 
   // Its words of line 4 * index + quarter.
   __device__ __forceinline__ uint2 words(const char* lines, int index) const {
@@ -72,10 +73,11 @@ struct Int8 {
   struct Tables {};
 
   static __device__ __forceinline__ void decode(const Code&, const Tables&, const Place& place,
-                                                const char* lines, const char*, Fragments& a) {
+                                                const char* lines, const char*, int half,
+                                                Fragments& a) {
 #pragma unroll
-    for (int index = 0; index < 8; ++index) {
-      const uint2 words = place.words(lines, index);
+    for (int index = 0; index < 4; ++index) {
+      const uint2 words = place.words(lines, 4 * half + index);
       a[index / 2][index % 2 * 2] = words.x;
       a[index / 2][index % 2 * 2 + 1] = words.y;
     }
@@ -96,14 +98,15 @@ struct Int4 {
 
   static __device__ __forceinline__ void decode(const Code&, const Tables& tables,
                                                 const Place& place, const char* lines,
-                                                const char* head, Fragments& a) {
+                                                const char* head, int half, Fragments& a) {
 #pragma unroll
-    for (int index = 0; index < 4; ++index) {
+    for (int i = 0; i < 2; ++i) {
+      const int index = 2 * half + i;
       const uint32_t choices = reinterpret_cast<const uint32_t*>(head)[4 * index + place.quarter];
-      const uint4 table = tables.levels[choices >> place.choice_shift & 15][threadIdx.x % 8];
+      const uint4 table = tables.levels[choices >> place.choice_shift & 15][place.table_copy];
       const uint2 words = place.words(lines, index);
       const uint2 upper = look_up_small(table, words.x), lower = look_up_small(table, words.y);
-      a[index][0] = upper.x, a[index][1] = lower.x, a[index][2] = upper.y, a[index][3] = lower.y;
+      a[i][0] = upper.x, a[i][1] = lower.x, a[i][2] = upper.y, a[i][3] = lower.y;
     }
   }
 };
@@ -122,27 +125,33 @@ struct Groups {
             code.format == Format::kGroup4K ? 2 : 0};
   }
 
+  // Half of a stage is one group.
   static __device__ __forceinline__ void decode(const Code& code, const Tables&, const Place& place,
-                                                const char* lines, const char* head, Fragments& a) {
+                                                const char* lines, const char* head, int group,
+                                                Fragments& a) {
     const uint32_t* pairs = reinterpret_cast<const uint32_t*>(head) + place.row / 2;
-    const uint2 words[] = {place.words(lines, 0), place.words(lines, 1)};
+    const uint2 words = place.words(lines, group);
+    const uint32_t first = pairs[16 * group];
+    float2 scales = read_pair(code, first), offsets;
     const auto with_table = [&](auto look_up, float zero) {
-#pragma unroll
-      for (int group = 0; group < 2; ++group) {
-        const float2 scales = read_pair(code, pairs[16 * group]);
-        from_levels(look_up(code.levels, words[group].x), zero, scales.x, a, group, 0);
-        from_levels(look_up(code.levels, words[group].y), zero, scales.y, a, group, 1);
-      }
+      from_levels(look_up(code.levels, words.x), zero, scales.x, a, 0);
+      from_levels(look_up(code.levels, words.y), zero, scales.y, a, 1);
     };
     if (code.format == Format::kGroup4) return with_table(look_up_small, kGroup4Zero);
     if (code.format == Format::kGroup4Wide) return with_table(look_up, kInt8Zero);
-    float2 scales[2], offsets[2];
-    read_affine(code, pairs, scales, offsets);
-#pragma unroll
-    for (int group = 0; group < 2; ++group) {
-      from_nibbles(words[group].x, scales[group].x, offsets[group].x, a, group, 0);
-      from_nibbles(words[group].y, scales[group].y, offsets[group].y, a, group, 1);
+    const uint32_t extras[] = {pairs[32], pairs[48]};
+    const auto byte = [](uint32_t bytes, int index) { return above_32768(bytes, index) - 32768; };
+    if (code.format == Format::kGroup4K) {
+      const float2 scale_units = unpack<half>(extras[0]), offset_units = unpack<half>(extras[1]);
+      scales = {byte(first, 0) * scale_units.x, byte(first, 2) * scale_units.y};
+      offsets = {byte(first, 1) * offset_units.x, byte(first, 3) * offset_units.y};
+    } else if (code.format == Format::kGroup4Zero) {
+      offsets = {-byte(extras[0], group) * scales.x, -byte(extras[0], 2 + group) * scales.y};
+    } else {
+      offsets = read_pair(code, extras[group]);
     }
+    from_nibbles(words.x, scales.x, offsets.x, a, 0);
+    from_nibbles(words.y, scales.y, offsets.y, a, 1);
   }
 
  private:
@@ -159,55 +168,30 @@ struct Groups {
     return __uint_as_float(permute(bytes, 0x47000000, 0x7404 | index << 4));
   }
 
-  static __device__ __forceinline__ void read_affine(const Code& code, const uint32_t* pairs,
-                                                     float2 (&scales)[2], float2 (&offsets)[2]) {
-    const uint32_t firsts[] = {pairs[0], pairs[16]}, extras[] = {pairs[32], pairs[48]};
-    const auto byte = [](uint32_t bytes, int index) { return above_32768(bytes, index) - 32768; };
-    if (code.format == Format::kGroup4K) {
-      const float2 scale_units = unpack<half>(extras[0]), offset_units = unpack<half>(extras[1]);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        scales[i] = {byte(firsts[i], 0) * scale_units.x, byte(firsts[i], 2) * scale_units.y};
-        offsets[i] = {byte(firsts[i], 1) * offset_units.x, byte(firsts[i], 3) * offset_units.y};
-      }
-    } else if (code.format == Format::kGroup4Zero) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        scales[i] = read_pair(code, firsts[i]);
-        offsets[i] = {-byte(extras[0], i) * scales[i].x, -byte(extras[0], 2 + i) * scales[i].y};
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        scales[i] = read_pair(code, firsts[i]), offsets[i] = read_pair(code, extras[i]);
-      }
-    }
-  }
-
   // Pair p of a word's 8 weights goes to register p % 2 of the group's product p / 2.
-  static __device__ __forceinline__ uint32_t& target(Fragments& a, int group, int row, int pair) {
-    return a[2 * group + pair / 2][pair % 2 * 2 + row];
+  static __device__ __forceinline__ uint32_t& target(Fragments& a, int row, int pair) {
+    return a[pair / 2][pair % 2 * 2 + row];
   }
 
   static __device__ __forceinline__ void from_levels(uint2 levels, float zero, float scale,
-                                                     Fragments& a, int group, int row) {
+                                                     Fragments& a, int row) {
     const float base = -(32768 + zero) * scale;  // Exact, since a scale has at most 11 bits.
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       const uint32_t bytes = pair % 2 ? levels.y : levels.x;
-      target(a, group, row, pair) = pack<T>(fmaf(above_32768(bytes, pair / 2), scale, base),
-                                            fmaf(above_32768(bytes, pair / 2 + 2), scale, base));
+      target(a, row, pair) = pack<T>(fmaf(above_32768(bytes, pair / 2), scale, base),
+                                     fmaf(above_32768(bytes, pair / 2 + 2), scale, base));
     }
   }
 
   static __device__ __forceinline__ void from_nibbles(uint32_t word, float scale, float offset,
-                                                      Fragments& a, int group, int row) {
+                                                      Fragments& a, int row) {
     const float base = fmaf(-128, scale, offset);
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       const uint32_t bytes = word >> pair / 2 * 4 & 0x0f0f0f0f;
-      target(a, group, row, pair) = pack<T>(fmaf(above_128(bytes, pair % 2 * 2), scale, base),
-                                            fmaf(above_128(bytes, pair % 2 * 2 + 1), scale, base));
+      target(a, row, pair) = pack<T>(fmaf(above_128(bytes, pair % 2 * 2), scale, base),
+                                     fmaf(above_128(bytes, pair % 2 * 2 + 1), scale, base));
     }
   }
 };

@@ -53,6 +53,7 @@ struct HalfLoop {
   static constexpr int kScaleBytes = 0;
   // Whether blocks may set themselves up while the stream's previous kernel ends.
   static constexpr bool kStartsEarly = false;
+  static constexpr bool kPairs = true;
 
   struct ScaleLoader {
     template <typename Problem>
@@ -184,7 +185,7 @@ void launch_gemm(int device, cudaStream_t stream, Problem problem) {
   Operands& operands = problem.operands;
   const bool is_tall = operands.routing.slots >= gemm::kPairedSlots &&
                        operands.routing.slots / operands.routing.experts >= gemm::kPairedRows;
-  operands.cluster = is_tall ? 2 : 1;
+  operands.cluster = Loop::kPairs && is_tall ? 2 : 1;
   cudaLaunchAttribute attributes[] = {cluster_of(operands.cluster), early_start()};
   const dim3 blocks(processors / operands.cluster * operands.cluster);
   const cudaLaunchConfig_t config{blocks, gemm::kThreads, kSharedBytes,
