@@ -7,7 +7,7 @@ from moekit.kernels.formats import UNGATED
 from moekit.kernels.gpu_moe import _routing, _ungated
 from moekit.kernels.gpu_moe._backends import load_gemms
 from moekit.kernels.gpu_moe._routing import Routing
-from moekit.kernels.gpu_moe.cuda import _decode
+from moekit.kernels.gpu_moe.cuda import _decode, _hopper_passes
 
 # The narrowest matrix that every back end multiplies.
 _MIN_WIDTH = 8
@@ -31,6 +31,10 @@ def forward(
             x, gate_up, down, weights, gate_up_bias, down_bias, expert_ids, activation
         )
         return y, x.new_empty(0, gate_up.shape[1]), x.new_empty(0, dtype=torch.int32)
+    if backend == "hopper" and _hopper_passes.takes(down, expert_ids.numel(), activation):
+        return _hopper_passes.forward(
+            x, gate_up, down, weights, gate_up_bias, down_bias, expert_ids, activation, keep
+        )
     routing = _routing.sort(expert_ids, down.shape[0])
     if routing.slots == 0:
         return x.new_empty(x.shape), x.new_empty(0, gate_up.shape[1]), routing.table
@@ -62,6 +66,9 @@ def backward(
     The experts' outputs were not kept: a routing weight's gradient, `dy . (down @ hidden)`, is also
     `(dy @ down) . hidden`, and this pass computes both of those anyway.
     """
+    is_plain = backend == "hopper" and down_bias is None and not needs[4]
+    if is_plain and _hopper_passes.takes(down, weights.numel(), activation):
+        return _hopper_passes.backward(dy, x, gate_up, down, weights, pre, table, activation, needs)
     routing = Routing(table, weights.shape[0], weights.shape[1], down.shape[0])
     if routing.slots == 0:
         likes = x, gate_up, down, weights, gate_up[..., 0], down[..., 0]

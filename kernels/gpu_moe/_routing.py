@@ -14,7 +14,7 @@ from moekit.kernels.formats import DTYPE_CODES
 from moekit.kernels.gpu_moe.cuda._library import LIBRARY, capability, dense
 
 # As in cuda/dispatch.cu.
-_MAX_NATIVE_EXPERTS = 4000
+MAX_NATIVE_EXPERTS = 4000
 _ONE_BLOCK_SLOTS = 4096
 _MAX_BLOCKS = 128
 
@@ -60,6 +60,11 @@ def table_size(slots: int, num_experts: int) -> int:
     return 3 * slots + 2 * num_experts + 2
 
 
+def scratch_size(slots: int, num_experts: int) -> int:
+    """The int32 values that the native sort needs besides the table."""
+    return _MAX_BLOCKS * (num_experts + 1) if slots > _ONE_BLOCK_SLOTS else 0
+
+
 def _is_native(tensor: Tensor) -> bool:
     return tensor.is_cuda and capability(tensor.get_device()) > 0
 
@@ -68,11 +73,11 @@ def sort(expert_ids: Tensor, num_experts: int) -> Routing:
     """Sorts ids of shape [T,K]."""
     num_tokens, top_k = expert_ids.shape
     slots = num_tokens * top_k
-    if not _is_native(expert_ids) or num_experts > _MAX_NATIVE_EXPERTS:
+    if not _is_native(expert_ids) or num_experts > MAX_NATIVE_EXPERTS:
         return sort_with_torch(expert_ids, num_experts)
     ids = expert_ids.contiguous()
     table = ids.new_empty(table_size(slots, num_experts), dtype=torch.int32)
-    scratch = table.new_empty(_MAX_BLOCKS * (num_experts + 1)) if slots > _ONE_BLOCK_SLOTS else None
+    scratch = table.new_empty(size) if (size := scratch_size(slots, num_experts)) else None
     LIBRARY.call(
         "dispatch", ids.get_device(), expert_ids=ids.data_ptr(), table=table.data_ptr(),
         scratch=address(scratch), id_bytes=ids.itemsize, slots=slots, top_k=top_k,

@@ -7,6 +7,7 @@ CUDA = {
         "cuda/dispatch.cu",
         "cuda/hopper_activation_grad.cu",
         "cuda/hopper_linear.cu",
+        "cuda/hopper_passes.cu",
         "cuda/hopper_up.cu",
         "cuda/rows.cu",
     ],

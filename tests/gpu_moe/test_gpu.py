@@ -8,7 +8,7 @@ from moekit.golden import loader
 from moekit.golden.compare import EXACT, assert_close
 from moekit.golden.gpu_moe import CASES, sort_slots, with_gradients
 from moekit.kernels import Router, dispatch, moe_experts
-from moekit.kernels.gpu_moe.cuda import _library
+from moekit.kernels.gpu_moe.cuda import _hopper_passes, _library
 from moekit.kernels.gpu_moe.cuda._library import LIBRARY
 from tests.gpu_moe import autograd_suite, layers, module_suite, suites
 from tests.gpu_moe.layers import assert_right, assert_same_bits, infer, random_layer, train
@@ -42,6 +42,16 @@ def no_syncs():
 def test_the_cuda_library_is_built():
     assert LIBRARY.is_built(), "without it, the tests below would only try the fallbacks"
     assert LIBRARY.query("probe", 0).arch >= 80
+
+
+@needs_hopper
+@pytest.mark.parametrize("sizes", [(33, 3, 2, 136, 272), (2100, 5, 2, 264, 48)])
+@pytest.mark.parametrize("biases", [False, True])
+def test_a_pass_in_one_call_gives_the_bits_of_its_steps(sizes, biases, monkeypatch):
+    tensors = on_gpu(random_layer(*sizes, biases=biases))
+    whole = train(tensors, backend="hopper")
+    monkeypatch.setattr(_hopper_passes, "_MAX_SCRATCH_VALUES", 0)
+    assert_same_bits(train(tensors, backend="hopper"), whole)
 
 
 class TestAutograd(autograd_suite.AutogradSuite):

@@ -9,7 +9,7 @@ from moekit.kernels.gpu_moe._routing import Routing
 from moekit.kernels.gpu_moe.cuda import _library
 from moekit.kernels.gpu_moe.cuda._library import LIBRARY, activation_fields, capability, dense
 
-_TILE_COLUMNS = 256  # kTileN in hopper_tiles.cuh
+TILE_COLUMNS = 256  # kTileN in hopper_tiles.cuh
 
 
 def declines(gate_up: Tensor, down: Tensor, ids: Tensor, keep: bool, is_named: bool) -> str | None:
@@ -58,7 +58,7 @@ def activation_grad(
     experts, hidden_size, width = down.shape
     slots = routing.slots
     d_pre, weighted = torch.empty_like(pre), pre.new_empty(slots, width)
-    partial_dots = pre.new_empty(-(-width // _TILE_COLUMNS), slots, dtype=torch.float32)
+    partial_dots = pre.new_empty(-(-width // TILE_COLUMNS), slots, dtype=torch.float32)
     d_weights = torch.empty_like(weights)
     LIBRARY.call(
         "activation_grad", dy.get_device(), dy=dy.data_ptr(), down=down.data_ptr(),

@@ -12,6 +12,7 @@ from moekit.kernels.formats import CUSTOM_FIELDS, find_activation
 _VECTOR_BYTES = 16
 
 _CUSTOM = " ".join(CUSTOM_FIELDS)
+_PASS = "dtype weights_dtype activation tokens top_k experts hidden_size width"
 
 # fmt: off
 _ROWS = fields("by_token by_row by_slot table", ints="dtype slot_dtype tokens top_k experts width")
@@ -32,6 +33,13 @@ LIBRARY = Library(
         floats=_CUSTOM),
     weight_grad=fields("by_token by_row result table",
         ints="dtype transpose slots experts token_width row_width"),
+    forward=fields(
+        "x gate_up down weights gate_up_bias down_bias expert_ids table pre y"
+        " hidden outputs counts",
+        ints=f"{_PASS} id_bytes", floats=_CUSTOM),
+    backward=fields(
+        "dy x gate_up down weights table pre dx d_gate_up d_down d_weights d_pre rows partial_dots",
+        ints=_PASS, floats=_CUSTOM),
 )
 # fmt: on
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "kernels/gpu_moe/cuda/calls.cuh"
 #include "kernels/gpu_moe/cuda/common.cuh"
 
 namespace moekit {
@@ -99,28 +100,6 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   }
 }
 
-struct DispatchCall {
-  const void* expert_ids;
-  int *table, *scratch;
-  int id_bytes, slots, top_k, experts;
-
-  void run(int, cudaStream_t stream) const {
-    const int bins = experts + 1;
-    const int blocks =
-        slots <= kOneBlockSlots ? 1 : std::min(kMaxBlocks, ceil_div(slots, kSlotsPerBlock));
-    const int warps = std::min({kMaxWarps, kSharedInts / bins - 2, slots / kWarp + 1});
-    if (warps < 1) throw std::runtime_error("too many experts");
-    const int warp_slots = ceil_div(slots, blocks * warps * kWarp) * kWarp;
-    const Ids ids{expert_ids, id_bytes, experts};
-    if (blocks > 1) {
-      launch(count_kernel, blocks, kMaxWarps * kWarp, bins * sizeof(int), stream, ids, slots,
-             warps * warp_slots, scratch);
-    }
-    launch(place_kernel, blocks, warps * kWarp, (2 + warps) * bins * sizeof(int), stream, ids,
-           warp_slots, scratch, top_k, Routing(table, slots, experts));
-  }
-};
-
 // Loads a kernel, which fails if the driver is too old or the library has no code for the GPU.
 struct ProbeCall {
   int arch;
@@ -133,6 +112,22 @@ struct ProbeCall {
 };
 
 }  // namespace
+
+void DispatchCall::run(int, cudaStream_t stream) const {
+  const int bins = experts + 1;
+  const int blocks =
+      slots <= kOneBlockSlots ? 1 : std::min(kMaxBlocks, ceil_div(slots, kSlotsPerBlock));
+  const int warps = std::min({kMaxWarps, kSharedInts / bins - 2, slots / kWarp + 1});
+  if (warps < 1) throw std::runtime_error("too many experts");
+  const int warp_slots = ceil_div(slots, blocks * warps * kWarp) * kWarp;
+  const Ids ids{expert_ids, id_bytes, experts};
+  if (blocks > 1) {
+    launch(count_kernel, blocks, kMaxWarps * kWarp, bins * sizeof(int), stream, ids, slots,
+           warps * warp_slots, scratch);
+  }
+  launch(place_kernel, blocks, warps * kWarp, (2 + warps) * bins * sizeof(int), stream, ids,
+         warp_slots, scratch, top_k, Routing(table, slots, experts));
+}
 
 MOEKIT_EXPORT(probe, ProbeCall, arch)
 MOEKIT_EXPORT(dispatch, DispatchCall, expert_ids, table, scratch, id_bytes, slots, top_k, experts)

@@ -2,6 +2,7 @@
 // the pre-activations, the weighted activations and each tile's part of the routing gradient.
 
 #include "kernels/gpu_moe/cuda/activation.cuh"
+#include "kernels/gpu_moe/cuda/calls.cuh"
 #include "kernels/gpu_moe/cuda/hopper_gemm.cuh"
 
 namespace moekit {
@@ -123,34 +124,23 @@ __global__ void sum_dots_kernel(const float* partial_dots, int parts, Routing ro
   sums.set(slot, sum);
 }
 
-struct ActivationGradCall {
-  void *dy, *down, *weights, *d_weights;
-  uint4 *pre, *d_pre, *weighted;
-  float* partial_dots;
-  int* table;
-  Dtype dtype, weights_dtype;
-  Activation activation;
-  int slots, experts, hidden_size, width;
-  float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
-
-  void run(int device, cudaStream_t stream) const {
-    const Routing routing(table, slots, experts);
-    const CUtensorMap right = stack_map(down, experts, hidden_size, width, kTileK);
-    const Operands operands{{}, right, dy, hidden_size, ceil_div(width, kTileN), routing};
-    const Tensors tensors{d_pre, weighted, pre, {weights, weights_dtype}, partial_dots, width};
-    const CustomSilu custom{scale, gate_limit, up_limit, up_offset, gate_cap, up_cap};
-    with_half_type(dtype, [&](auto element) {
-      using T = decltype(element);
-      with_gating(activation, custom, [&](auto gating) {
-        launch_gemm(device, stream, ActivationGrad<T, decltype(gating)>{operands, tensors, gating});
-      });
-    });
-    launch(sum_dots_kernel, ceil_div(slots, kSumThreads), kSumThreads, 0, stream, partial_dots,
-           operands.n_tiles, routing, Floats{d_weights, weights_dtype});
-  }
-};
-
 }  // namespace
+
+void ActivationGradCall::run(int device, cudaStream_t stream) const {
+  const Routing routing(table, slots, experts);
+  const CUtensorMap right = stack_map(down, experts, hidden_size, width, kTileK);
+  const Operands operands{{}, right, dy, hidden_size, ceil_div(width, kTileN), routing};
+  const Tensors tensors{d_pre, weighted, pre, {weights, weights_dtype}, partial_dots, width};
+  const CustomSilu custom{scale, gate_limit, up_limit, up_offset, gate_cap, up_cap};
+  with_half_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    with_gating(activation, custom, [&](auto gating) {
+      launch_gemm(device, stream, ActivationGrad<T, decltype(gating)>{operands, tensors, gating});
+    });
+  });
+  launch(sum_dots_kernel, ceil_div(slots, kSumThreads), kSumThreads, 0, stream, partial_dots,
+         operands.n_tiles, routing, Floats{d_weights, weights_dtype});
+}
 
 MOEKIT_EXPORT(activation_grad, ActivationGradCall, dy, down, weights, d_weights, pre, d_pre,
               weighted, partial_dots, table, dtype, weights_dtype, activation, slots, experts,

@@ -1,5 +1,6 @@
 // The products with no activation: the down projection, the input's gradient and the weights'.
 
+#include "kernels/gpu_moe/cuda/calls.cuh"
 #include "kernels/gpu_moe/cuda/hopper_gemm.cuh"
 
 namespace moekit {
@@ -57,55 +58,41 @@ struct WeightGrad {
   }
 };
 
-struct ProjectCall {
-  void *inputs, *weights, *bias, *result;
-  int* table;
-  Dtype dtype;
-  int transpose, slots, experts, depth, width;
-
-  void run(int device, cudaStream_t stream) const {
-    const Routing routing(table, slots, experts);
-    const CUtensorMap left = ragged_map(inputs, depth, depth, kGroupRows);
-    const CUtensorMap right = transpose ? stack_map(weights, experts, width, depth, kTileN / 2)
-                                        : stack_map(weights, experts, depth, width, kTileK);
-    const Operands operands{left, right, nullptr, depth, ceil_div(width, kTileN), routing};
-    const CUtensorMap map = ragged_map(result, width, width, kWarpRows);
-    with_half_type(dtype, [&](auto element) {
-      using T = decltype(element);
-      const T* biases = static_cast<const T*>(bias);
-      if (transpose) {
-        launch_gemm(device, stream, Project<T, Right::kWeights>{operands, map, biases, width});
-      } else {
-        launch_gemm(device, stream, Project<T, Right::kColumns>{operands, map, biases, width});
-      }
-    });
-  }
-};
-
-struct WeightGradCall {
-  void *by_token, *by_row, *result;
-  int* table;
-  Dtype dtype;
-  int transpose, slots, experts, token_width, row_width;
-
-  void run(int device, cudaStream_t stream) const {
-    const Routing routing(table, slots, experts);
-    const CUtensorMap right = ragged_map(by_row, row_width, row_width, kTileK);
-    const Operands operands{{}, right, by_token, token_width, ceil_div(row_width, kTileN), routing};
-    with_half_type(dtype, [&](auto element) {
-      using T = decltype(element);
-      if (transpose) {
-        const CUtensorMap map = stack_map(result, experts, row_width, token_width, kBoxColumns);
-        launch_gemm(device, stream, WeightGrad<T, true>{operands, map});
-      } else {
-        const CUtensorMap map = stack_map(result, experts, token_width, row_width, kWarpRows);
-        launch_gemm(device, stream, WeightGrad<T, false>{operands, map});
-      }
-    });
-  }
-};
-
 }  // namespace
+
+void ProjectCall::run(int device, cudaStream_t stream) const {
+  const Routing routing(table, slots, experts);
+  const CUtensorMap left = ragged_map(inputs, depth, depth, kGroupRows);
+  const CUtensorMap right = transpose ? stack_map(weights, experts, width, depth, kTileN / 2)
+                                      : stack_map(weights, experts, depth, width, kTileK);
+  const Operands operands{left, right, nullptr, depth, ceil_div(width, kTileN), routing};
+  const CUtensorMap map = ragged_map(result, width, width, kWarpRows);
+  with_half_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    const T* biases = static_cast<const T*>(bias);
+    if (transpose) {
+      launch_gemm(device, stream, Project<T, Right::kWeights>{operands, map, biases, width});
+    } else {
+      launch_gemm(device, stream, Project<T, Right::kColumns>{operands, map, biases, width});
+    }
+  });
+}
+
+void WeightGradCall::run(int device, cudaStream_t stream) const {
+  const Routing routing(table, slots, experts);
+  const CUtensorMap right = ragged_map(by_row, row_width, row_width, kTileK);
+  const Operands operands{{}, right, by_token, token_width, ceil_div(row_width, kTileN), routing};
+  with_half_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    if (transpose) {
+      const CUtensorMap map = stack_map(result, experts, row_width, token_width, kBoxColumns);
+      launch_gemm(device, stream, WeightGrad<T, true>{operands, map});
+    } else {
+      const CUtensorMap map = stack_map(result, experts, token_width, row_width, kWarpRows);
+      launch_gemm(device, stream, WeightGrad<T, false>{operands, map});
+    }
+  });
+}
 
 MOEKIT_EXPORT(project, ProjectCall, inputs, weights, bias, result, table, dtype, transpose, slots,
               experts, depth, width)

@@ -5,6 +5,7 @@
 // pieces, and piece q holds the gate, then the up projection, of columns 2q, 2q+1, 2q+8 and 2q+9.
 
 #include "kernels/gpu_moe/cuda/activation.cuh"
+#include "kernels/gpu_moe/cuda/calls.cuh"
 #include "kernels/gpu_moe/cuda/hopper_gemm.cuh"
 
 namespace moekit {
@@ -72,33 +73,23 @@ struct Up {
   }
 };
 
-struct UpCall {
-  void *x, *gate_up, *bias, *hidden;
-  uint4* pre;
-  int* table;
-  Dtype dtype;
-  Activation activation;
-  int slots, experts, hidden_size, width;
-  float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
-
-  void run(int device, cudaStream_t stream) const {
-    const Routing routing(table, slots, experts);
-    const CUtensorMap right = stack_map(gate_up, 2 * experts, width, hidden_size, kColumns);
-    const Operands operands{{}, right, x, hidden_size, ceil_div(width, kColumns), routing};
-    const CUtensorMap result = ragged_map(hidden, width, width, kWarpRows);
-    const CustomSilu custom{scale, gate_limit, up_limit, up_offset, gate_cap, up_cap};
-    with_half_type(dtype, [&](auto element) {
-      using T = decltype(element);
-      with_gating(activation, custom, [&](auto gating) {
-        using Problem = Up<T, decltype(gating)>;
-        launch_gemm(device, stream,
-                    Problem{operands, result, static_cast<const T*>(bias), pre, width, gating});
-      });
-    });
-  }
-};
-
 }  // namespace
+
+void UpCall::run(int device, cudaStream_t stream) const {
+  const Routing routing(table, slots, experts);
+  const CUtensorMap right = stack_map(gate_up, 2 * experts, width, hidden_size, kColumns);
+  const Operands operands{{}, right, x, hidden_size, ceil_div(width, kColumns), routing};
+  const CUtensorMap result = ragged_map(hidden, width, width, kWarpRows);
+  const CustomSilu custom{scale, gate_limit, up_limit, up_offset, gate_cap, up_cap};
+  with_half_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    with_gating(activation, custom, [&](auto gating) {
+      using Problem = Up<T, decltype(gating)>;
+      launch_gemm(device, stream,
+                  Problem{operands, result, static_cast<const T*>(bias), pre, width, gating});
+    });
+  });
+}
 
 MOEKIT_EXPORT(up, UpCall, x, gate_up, bias, hidden, pre, table, dtype, activation, slots, experts,
               hidden_size, width, scale, gate_limit, up_limit, up_offset, gate_cap, up_cap)

@@ -1,7 +1,7 @@
 // Moves between token order and expert order. All work token by token, so that each token is read
 // or written once and sums need no atomics.
 
-#include "kernels/gpu_moe/cuda/common.cuh"
+#include "kernels/gpu_moe/cuda/calls.cuh"
 
 namespace moekit {
 namespace {
@@ -147,6 +147,13 @@ struct RowsCall {
 };
 
 }  // namespace
+
+void combine(void* rows, Floats weights, int* table, void* y, Dtype dtype, int tokens, int top_k,
+             int experts, int width, cudaStream_t stream) {
+  using Call = RowsCall<Operation::kCombine>;
+  Call{y, rows, weights.data, table, dtype, weights.dtype, tokens, top_k, experts, width}.run(
+      0, stream);
+}
 
 #define MOEKIT_EXPORT_ROWS(name, operation)                                                    \
   MOEKIT_EXPORT(name, RowsCall<Operation::operation>, by_token, by_row, by_slot, table, dtype, \

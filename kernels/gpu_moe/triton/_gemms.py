@@ -10,6 +10,7 @@ from moekit.kernels.formats import find_activation
 from moekit.kernels.gpu_moe._routing import Routing
 from moekit.kernels.gpu_moe.triton import _kernels as kernels
 from moekit.kernels.gpu_moe.triton._tiles import Tiles, choose
+from moekit.kernels.gpu_moe.triton.launch import launch
 
 
 def _tiles(kernel: str, like: Tensor, routing: Routing) -> Tiles:
@@ -18,16 +19,21 @@ def _tiles(kernel: str, like: Tensor, routing: Routing) -> Tiles:
     return choose(kernel, like, routing.slots / routing.num_experts)
 
 
-def _launch(kernel: Any, programs: int, tiles: Tiles, *arguments: Any) -> None:
-    with torch.cuda.device(arguments[0].get_device()):
-        kernel[(programs,)](*arguments, **tiles._asdict())
-
-
-def _launch_rows(kernel: Any, routing: Routing, width: int, tiles: Tiles, *arguments: Any) -> None:
-    """Each expert may end in a tile that is not full."""
-    m_tiles = routing.slots // tiles.BM + min(routing.num_experts, routing.slots)
-    bins = triton.next_power_of_2(routing.num_experts)
-    _launch(kernel, m_tiles * triton.cdiv(width, tiles.BN), tiles, *arguments, bins)
+def _launch_rows(
+    kernel: Any, routing: Routing, tiles: Tiles, tensors: tuple[Any, ...], sizes: tuple[Any, ...]
+) -> None:
+    """The second tensor is the weights, and the second size the width of the result."""
+    slots, experts = routing.slots, routing.num_experts
+    # Each expert may end in a tile that is not full.
+    m_tiles = slots // tiles.BM + min(experts, slots)
+    launch(
+        kernel,
+        m_tiles * -(-sizes[1] // tiles.BN),
+        (*tensors, routing.table),
+        (slots, experts, *tensors[1].stride()),
+        (*sizes, 1 << (experts - 1).bit_length(), *tiles[:3]),
+        *tiles[3:],
+    )
 
 
 def _addressable(weights: Tensor) -> Tensor:
@@ -46,18 +52,10 @@ def up(
     gate_up, width = _addressable(gate_up), gate_up.shape[1] // 2
     hidden = x.new_empty(routing.slots, width)
     pre = x.new_empty(routing.slots if keep else 0, 2 * width)
-    _launch_rows(
-        *(kernels.up_kernel, routing, width, _tiles("up", x, routing)),
-        *(x.contiguous(), gate_up, None if bias is None else bias.contiguous()),
-        *(routing.tokens, routing.offsets, hidden, pre if keep else None),
-        *(
-            routing.num_experts,
-            *gate_up.stride(),
-            x.shape[1],
-            width,
-            find_activation(activation),
-        ),
-    )
+    bias = None if bias is None else bias.contiguous()
+    tensors = x.contiguous(), gate_up, bias, hidden, pre if keep else None
+    sizes = x.shape[1], width, find_activation(activation)
+    _launch_rows(kernels.up_kernel, routing, _tiles("up", x, routing), tensors, sizes)
     return hidden, pre
 
 
@@ -67,11 +65,9 @@ def project(
     weights = _addressable(weights if transpose else weights.mT)
     _, width, depth = weights.shape
     result = inputs.new_empty(routing.slots, width)
-    _launch_rows(
-        *(kernels.project_kernel, routing, width, _tiles("project", inputs, routing)),
-        *(inputs, weights, None if bias is None else bias.contiguous(), routing.offsets, result),
-        *(routing.num_experts, *weights.stride(), depth, width),
-    )
+    tiles = _tiles("project", inputs, routing)
+    tensors = inputs, weights, None if bias is None else bias.contiguous(), result
+    _launch_rows(kernels.project_kernel, routing, tiles, tensors, (depth, width))
     return result
 
 
@@ -81,19 +77,10 @@ def activation_grad(
     down, tiles = _addressable(down), _tiles("activation_grad", dy, routing)
     _, hidden_size, width = down.shape
     d_pre, weighted = torch.empty_like(pre), pre.new_empty(routing.slots, width)
-    partial_dots = pre.new_zeros(*weights.shape, triton.cdiv(width, tiles.BN), dtype=torch.float32)
-    _launch_rows(
-        *(kernels.activation_grad_kernel, routing, width, tiles),
-        *(dy, down, pre, weights.contiguous(), routing.order, routing.tokens, routing.offsets),
-        *(d_pre, weighted, partial_dots),
-        *(
-            routing.num_experts,
-            *down.stride(),
-            hidden_size,
-            width,
-            find_activation(activation),
-        ),
-    )
+    partial_dots = pre.new_zeros(*weights.shape, -(-width // tiles.BN), dtype=torch.float32)
+    tensors = dy, down, pre, weights.contiguous(), d_pre, weighted, partial_dots
+    sizes = hidden_size, width, find_activation(activation)
+    _launch_rows(kernels.activation_grad_kernel, routing, tiles, tensors, sizes)
     return d_pre, weighted, partial_dots.sum(-1).to(weights.dtype)
 
 
@@ -101,10 +88,12 @@ def weight_grad(by_token: Tensor, by_row: Tensor, routing: Routing, transpose: b
     height, width = sizes = by_token.shape[1], by_row.shape[1]
     tiles = _tiles("weight_grad", by_row, routing)
     result = by_row.new_empty(routing.num_experts, *(sizes[::-1] if transpose else sizes))
-    _launch(
+    launch(
         kernels.weight_grad_kernel,
-        routing.num_experts * triton.cdiv(height, tiles.BM) * triton.cdiv(width, tiles.BN),
-        *(tiles, by_token.contiguous(), by_row, routing.tokens, routing.offsets, result),
-        *(height, width, transpose),
+        routing.num_experts * -(-height // tiles.BM) * -(-width // tiles.BN),
+        (by_token.contiguous(), by_row, result, routing.table),
+        (routing.slots,),
+        (height, width, transpose, *tiles[:3]),
+        *tiles[3:],
     )
     return result

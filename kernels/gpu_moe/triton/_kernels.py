@@ -13,10 +13,17 @@ from moekit.kernels.gpu_moe.triton.activation import activate
 
 
 @triton.jit
+def _arrays(table, slots):
+    """The order, tokens and offsets of a `Routing`."""
+    slots = tl.cast(slots, tl.int64)
+    return table, table + 2 * slots, table + 3 * slots
+
+
+@triton.jit
 def _find_tile(
     offsets, experts, N: tl.constexpr, BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
 ):
-    """Returns this program's expert, its first row, the expert's end and the index along N."""
+    """Returns this program's expert, its rows, the expert's end, the index along N, its columns."""
     n_tiles: tl.constexpr = (N + BN - 1) // BN
     bins = tl.arange(0, BINS)
     starts = tl.load(offsets + bins, bins < experts, 0)
@@ -28,7 +35,8 @@ def _find_tile(
     height = tl.maximum(tl.sum(tl.where(mine, heights, 0)), 1)
     index = tl.program_id(0) - tl.sum(tl.where(mine, bounds - heights * n_tiles, 0))
     first = tl.sum(tl.where(mine, starts, 0)) + index % height * BM
-    return expert.to(tl.int64), first, tl.sum(tl.where(mine, ends, 0)), index // height
+    rows, n = (first + tl.arange(0, BM)).to(tl.int64), index // height
+    return expert.to(tl.int64), rows, tl.sum(tl.where(mine, ends, 0)), n, n * BN + tl.arange(0, BN)
 
 
 @triton.jit
@@ -58,17 +66,16 @@ def _wrapped(columns, N: tl.constexpr, BN: tl.constexpr):
     return columns
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slots"])
 def up_kernel(
-    x, gate_up, bias, tokens, offsets, hidden, pre, experts, stride_e, stride_n, stride_k,
+    x, gate_up, bias, hidden, pre, table, slots, experts, stride_e, stride_n, stride_k,
     H: tl.constexpr, N: tl.constexpr, FORM: tl.constexpr,
     BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    expert, first, end, n = _find_tile(offsets, experts, N, BINS, BM, BN)
+    _, tokens, offsets = _arrays(table, slots)
+    expert, rows, end, _, columns = _find_tile(offsets, experts, N, BINS, BM, BN)
     if expert >= experts:
         return
-    rows = (first + tl.arange(0, BM)).to(tl.int64)
-    columns = n * BN + tl.arange(0, BN)
     sources = _wrapped(columns, N, BN)
     steps = tl.arange(0, BK)
     left = x + tl.load(tokens + rows, rows < end, 0).to(tl.int64)[:, None] * H + steps[None, :]
@@ -96,17 +103,16 @@ def up_kernel(
     tl.store(hidden + rows[:, None] * N + columns[None, :], value, real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slots"])
 def project_kernel(
-    inputs, weights, bias, offsets, result, experts, stride_e, stride_n, stride_k,
+    inputs, weights, bias, result, table, slots, experts, stride_e, stride_n, stride_k,
     DEPTH: tl.constexpr, N: tl.constexpr,
     BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    expert, first, end, n = _find_tile(offsets, experts, N, BINS, BM, BN)
+    _, _, offsets = _arrays(table, slots)
+    expert, rows, end, _, columns = _find_tile(offsets, experts, N, BINS, BM, BN)
     if expert >= experts:
         return
-    rows = (first + tl.arange(0, BM)).to(tl.int64)
-    columns = n * BN + tl.arange(0, BN)
     sources = _wrapped(columns, N, BN)
     left = inputs + tl.minimum(rows, end - 1) * DEPTH
     sums = _product(left, weights + expert * stride_e + sources * stride_n, stride_k, DEPTH, BK)
@@ -116,18 +122,17 @@ def project_kernel(
     tl.store(result + rows[:, None] * N + columns[None, :], sums, real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slots"])
 def activation_grad_kernel(
-    dy, down, pre, weights, order, tokens, offsets, d_pre, weighted, partial_dots,
-    experts, stride_e, stride_k, stride_n,
+    dy, down, pre, weights, d_pre, weighted, partial_dots, table,
+    slots, experts, stride_e, stride_k, stride_n,
     H: tl.constexpr, N: tl.constexpr, FORM: tl.constexpr,
     BINS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    expert, first, end, n = _find_tile(offsets, experts, N, BINS, BM, BN)
+    order, tokens, offsets = _arrays(table, slots)
+    expert, rows, end, n, columns = _find_tile(offsets, experts, N, BINS, BM, BN)
     if expert >= experts:
         return
-    rows = (first + tl.arange(0, BM)).to(tl.int64)
-    columns = n * BN + tl.arange(0, BN)
     left = dy + tl.load(tokens + rows, rows < end, 0).to(tl.int64) * H
     right = down + expert * stride_e + _wrapped(columns, N, BN) * stride_n
     d_hidden = _product(left, right, stride_k, H, BK)
@@ -137,22 +142,23 @@ def activation_grad_kernel(
     gate = tl.load(pre + at, real, 0.0).to(tl.float32)
     up = tl.load(pre + at + N, real, 0.0).to(tl.float32)
     value, by_gate, by_up = activate(gate, up, FORM)
-    slots = tl.load(order + rows, rows < end, 0).to(tl.int64)
-    scale = tl.load(weights + slots).to(tl.float32)[:, None]
-    tl.store(partial_dots + slots * tl.cdiv(N, BN) + n, tl.sum(d_hidden * value, 1), rows < end)
+    slot = tl.load(order + rows, rows < end, 0).to(tl.int64)
+    scale = tl.load(weights + slot).to(tl.float32)[:, None]
+    tl.store(partial_dots + slot * tl.cdiv(N, BN) + n, tl.sum(d_hidden * value, 1), rows < end)
     tl.store(weighted + rows[:, None] * N + columns[None, :], scale * value, real)
     tl.store(d_pre + at, scale * d_hidden * by_gate, real)
     tl.store(d_pre + at + N, scale * d_hidden * by_up, real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slots"])
 def weight_grad_kernel(
-    by_token, by_row, tokens, offsets, result,
+    by_token, by_row, result, table, slots,
     M: tl.constexpr, N: tl.constexpr, TRANSPOSE: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     m_tiles: tl.constexpr = (M + BM - 1) // BM
     n_tiles: tl.constexpr = (N + BN - 1) // BN
+    _, tokens, offsets = _arrays(table, slots)
     tile = tl.program_id(0)
     expert = (tile // (m_tiles * n_tiles)).to(tl.int64)
     ms = tile // n_tiles % m_tiles * BM + tl.arange(0, BM)
