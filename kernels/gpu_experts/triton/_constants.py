@@ -1,6 +1,7 @@
 """What the kernels are told about a matrix as they compile, and the rotated formats' constants."""
 
 import functools
+import struct
 from typing import NamedTuple
 
 import torch
@@ -61,14 +62,21 @@ def layout_of(matrix: Matrix) -> Layout:
 
 @functools.cache
 def tables(format: str, table: tuple[int, ...], device: torch.device) -> Tensor | None:
-    """The unsigned levels that a nibble indexes. Levels from -8 to 7 are computed instead."""
+    """Words 0 to 7 are each nibble's shift, 8 and 9 the address of word 12, and levels follow.
+
+    The levels are unsigned bytes, 16 to a table. Those from -8 to 7 are computed instead.
+    """
     if format == "int4":
         levels = bytearray(native.INT4_TABLES)
     elif format in _LEVEL_ZEROS and table != tuple(range(-8, 8)):
         levels = bytearray(level + _LEVEL_ZEROS[format] for level in table)
+    elif format == "group4_zero":
+        levels = bytearray()
     else:
         return None
-    return torch.frombuffer(levels, dtype=torch.uint32).to(device, copy=True)
+    words = torch.empty(12 + len(levels) // 4, dtype=torch.uint32, device=device)
+    head = struct.pack("8IQ8x", *range(0, 32, 4), words[12:].data_ptr())
+    return words.copy_(torch.frombuffer(bytearray(head + levels), dtype=torch.uint32))
 
 
 @functools.cache

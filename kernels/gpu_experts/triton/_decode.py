@@ -1,19 +1,20 @@
 """Turns packed bytes into the left operand of `tl.dot`, without moving data between threads.
 
-A warp takes 32 rows. Lane `4 * g + c` loads 16 bytes at a time, and an mma instruction wants from
-it some columns of rows `g` and `g + 8`. So the operand's rows and columns are put in whatever order
-leaves each value in the lane that loaded it: `operand_order` does the same to the tokens' columns,
-and `natural_rows` undoes the order of rows. Results never depend on the layouts that Triton picks.
+A warp takes 32 rows. Lane `4 * g + c` reads 16 bytes at a time from shared memory, and an mma
+instruction wants from it some columns of rows `g` and `g + 8`. So the operand's rows and columns
+are put in whatever order leaves each value in the lane that read it: `operand_order` does the same
+to the tokens' columns, and `natural_rows` undoes the order of rows. Only speed depends on the
+layouts that Triton picks.
 
 Decoded weights are pairs of 16-bit floats in words. float32 tokens get the integers through fp16.
 """
 
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code=assignment
 
 import triton
 import triton.language as tl
 
-from moekit.kernels.gpu_experts.triton._ptx import fma2, halves, load4, prmt
+from moekit.kernels.gpu_experts.triton._ptx import doubled, fma2, halves, load4, prmt
 
 
 @triton.jit
@@ -43,33 +44,26 @@ def origin(strip, row, MATRIX: tl.constexpr):
 @triton.jit
 def _small_integers(four, HALF: tl.constexpr):
     """Bytes 0 and 2, and bytes 1 and 3, each plus 128 in bf16 or 1024 in fp16."""
-    EXPONENT: tl.constexpr = 0x43 if HALF == tl.bfloat16 else 0x64
+    EXPONENT: tl.constexpr = 0x43 if tl.bfloat16 == HALF else 0x64
     return prmt(EXPONENT, four, 0x0604), prmt(EXPONENT, four, 0x0705)
 
 
 @triton.jit
-def _doubled(value, HALF: tl.constexpr):
-    """A word that has float32 `value`, rounded, in both halves."""
-    bits = value.to(HALF).to(tl.uint16, bitcast=True)
-    return prmt(bits, 0, 0x1010)
-
-
-@triton.jit
 def _add(pair, addend, HALF: tl.constexpr):
-    return fma2(pair, 0x3F803F80 if HALF == tl.bfloat16 else 0x3C003C00, addend, HALF)
+    return fma2(pair, 0x3F803F80 if tl.bfloat16 == HALF else 0x3C003C00, addend, HALF)
 
 
 @triton.jit
 def _subtract(pair, ZERO: tl.constexpr, HALF: tl.constexpr):
     """Takes from `_small_integers` what it added, and `ZERO`."""
-    MINUS: tl.constexpr = 0xC300 if HALF == tl.bfloat16 else 0xE400
+    MINUS: tl.constexpr = 0xC300 if tl.bfloat16 == HALF else 0xE400
     return _add(pair, (MINUS + ZERO) * 0x10001, HALF)
 
 
 @triton.jit
 def _centred_bytes(four, SELECTOR: tl.constexpr, HALF: tl.constexpr):
     """Two bytes, less 128. bf16 holds only seven bits, so the eighth changes what is subtracted."""
-    if HALF == tl.bfloat16:
+    if tl.bfloat16 == HALF:
         pair = prmt(0x43, four, SELECTOR)
         pair = _add(pair & 0xFF7FFF7F, pair & 0x00800080 ^ 0xC380C380, HALF)
     else:
@@ -114,7 +108,7 @@ def _levels(codes, table, ZERO: tl.constexpr, HALF: tl.constexpr):
 @triton.jit
 def _nibbles(codes, ZERO: tl.constexpr, HALF: tl.constexpr):
     """As `_levels`, for weights that are `nibble - ZERO`."""
-    EXPONENTS: tl.constexpr = 0x43004300 if HALF == tl.bfloat16 else 0x64006400
+    EXPONENTS: tl.constexpr = 0x43004300 if tl.bfloat16 == HALF else 0x64006400
     codes = prmt(codes, 0, 0x3120)
     return (
         _subtract(codes & 0x000F000F | EXPONENTS, ZERO, HALF),
@@ -127,7 +121,7 @@ def _nibbles(codes, ZERO: tl.constexpr, HALF: tl.constexpr):
 @triton.jit
 def _columns(pair, scale, offset, DTYPE: tl.constexpr):
     """Adds an axis for the two values, times `scale` plus `offset`, each of which may be None."""
-    if DTYPE == tl.float32:
+    if tl.float32 == DTYPE:
         values = halves(pair, tl.float16).to(DTYPE)
         if scale is not None:
             values *= tl.expand_dims(scale, 5)
@@ -142,39 +136,53 @@ def _columns(pair, scale, offset, DTYPE: tl.constexpr):
 
 @triton.jit
 def _operand(pairs, RUN: tl.constexpr):
-    """`pairs` are [4 rows, c, g, warp, step, 2 columns], and follow each other along a row."""
-    WARPS: tl.constexpr = pairs[0].shape[3]
-    STEPS: tl.constexpr = pairs[0].shape[4]
+    """`pairs` are [step, warp, g, c, 4 rows, 2 columns], and follow each other along a row."""
+    STEPS: tl.constexpr = pairs[0].shape[0]
+    WARPS: tl.constexpr = pairs[0].shape[1]
     OWNED: tl.constexpr = 2 * len(pairs)
     values = tl.join(pairs[0], pairs[1])
     if OWNED == 8:
         values = tl.join(values, tl.join(pairs[2], pairs[3]))
     else:
         values = tl.expand_dims(values, 7)
-    values = values.permute(3, 0, 2, 4, 1, 7, 6, 5).reshape(WARPS, 32, STEPS * 4 * OWNED)
+    values = values.permute(1, 4, 2, 0, 3, 7, 6, 5).reshape(WARPS, 32, STEPS * 4 * OWNED)
     return operand_order(values, OWNED, RUN)
 
 
 @triton.jit
 def _load(starts, TYPE: tl.constexpr, index):
-    return tl.load(starts.to(tl.pointer_type(TYPE)) + index)
+    """Loads an aligned vector along the last axis. Flat, the vectors go to the lanes in order."""
+    pointers = starts.to(tl.pointer_type(TYPE)) + index
+    VECTOR: tl.constexpr = pointers.shape[4]
+    flat = tl.multiple_of(pointers.reshape(pointers.numel), VECTOR * TYPE.primitive_bitwidth // 8)
+    return tl.load(tl.max_contiguous(flat, VECTOR)).reshape(pointers.shape)
+
+
+@triton.jit
+def _swap_lanes(values):
+    """Exchanges c with the low two bits of g."""
+    blocks = values.reshape(values.shape[0], values.shape[1], 2, 4, 4, 4)
+    return blocks.permute(0, 1, 2, 4, 3, 5).reshape(values.shape)
+
+
+@triton.jit
+def _load_lines(starts, index):
+    """As `_load`, but each eight lanes copy two runs of 64 bytes to shared memory.
+
+    In the order of the dot they would copy four runs of 32, and the L2 cache serves those at half
+    the speed. Whole lines would make the reads from shared memory collide four ways, not two.
+    """
+    return _swap_lanes(_load(starts, tl.uint32, _swap_lanes(index)))
 
 
 @triton.jit
 def _axis(SIZE: tl.constexpr, AXIS: tl.constexpr):
-    """Counts along one of five axes. Triton deals lanes, and then warps, to the first axes."""
+    """Counts along one of five axes."""
     count = tl.arange(0, SIZE)
     for axis in tl.static_range(5):
         if axis != AXIS:
             count = tl.expand_dims(count, axis)
     return count
-
-
-@triton.jit
-def _issue_loads(IS_STAGED: tl.constexpr):
-    """Without a barrier, ptxas moves each load down to its use, and few are in flight at once."""
-    if not IS_STAGED:
-        tl.debug_barrier()
 
 
 @triton.jit
@@ -186,11 +194,11 @@ def _load_head(strips, step, line, row, MATRIX: tl.constexpr):
     if FORMAT == "int8":
         head = ()
     elif FORMAT == "int4":
-        # A vector load would put four lines' choices in one lane.
-        head = (_load(strips, tl.uint32, tl.max_contiguous(32 + line, [1, 1, 1, 1, 1])),)
+        head = (_load(strips, tl.uint32, 32 + line),)
     elif FORMAT == "group4_k":
-        units = extras.to(tl.pointer_type(tl.float16)) + (step // 8 * 64 + row)
-        head = _load(strips, tl.uint16, at), tl.load(units), tl.load(units + 32)
+        unit = step // 8 * 64 + row
+        head = (_load(strips, tl.uint16, at), _load(extras, tl.float16, unit))
+        head += (_load(extras, tl.float16, unit + 32),)
     elif FORMAT == "group4_offset":
         head = _load(strips, SCALE, at), _load(extras, SCALE, at)
     elif FORMAT == "group4_zero":
@@ -201,16 +209,35 @@ def _load_head(strips, step, line, row, MATRIX: tl.constexpr):
 
 
 @triton.jit
-def _decode(codes, head, step, tables, MATRIX: tl.constexpr, DTYPE: tl.constexpr):
+def load_tables(constants, MATRIX: tl.constexpr, BK: tl.constexpr):
+    """What `_decode` needs of `_constants.tables`.
+
+    Triton decodes in the layout of the dot only if every input is a literal or a loaded tensor.
+    So even shifts and an address are loaded.
+    """
+    if constants is None:
+        tables = ()
+    elif MATRIX.format == "int4":
+        address = constants.to(tl.pointer_type(tl.int64)) + 4 + _axis(1, 0)
+        tables = tl.load(constants + _axis(8, 2)), tl.load(address)
+    elif MATRIX.format == "group4_zero":
+        tables = (tl.load(constants + _axis(BK // 32, 0) % 2 * 2),)
+    else:
+        tables = [tl.load(constants + 12 + index + _axis(1, 0)) for index in (0, 1, 2, 3)]
+    return tables
+
+
+@triton.jit
+def _decode(codes, head, tables, MATRIX: tl.constexpr, DTYPE: tl.constexpr):
     """The pairs of weights in each word of `codes`."""
     FORMAT: tl.constexpr = MATRIX.format
-    HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.bfloat16 else tl.float16
+    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
     scale, offset = None, None
     if FORMAT == "int8":
         pairs = _centred_bytes(codes, 0x0504, HALF), _centred_bytes(codes, 0x0706, HALF)
     elif FORMAT == "int4":
-        choice = head[0] >> (4 * _axis(8, 2)).to(tl.uint32) & 15
-        pairs = _levels(codes, load4(tables + choice * 4), 32, HALF)
+        choice = head[0] >> tables[0] & 15
+        pairs = _levels(codes, load4(tables[1] + choice * 16), 32, HALF)
     elif FORMAT == "group4_k" or FORMAT == "group4_offset":
         if FORMAT == "group4_k":
             scale = head[1].to(tl.float32) * (head[0] & 255)
@@ -222,46 +249,43 @@ def _decode(codes, head, step, tables, MATRIX: tl.constexpr, DTYPE: tl.constexpr
     else:
         scale = head[0].to(tl.float32)
         if FORMAT == "group4_zero":
-            zero = head[1].to(tl.uint32) >> (step % 2 * 8).to(tl.uint32) & 255
+            zero = head[1].to(tl.uint32) >> tables[0] & 255
             # bf16 cannot hold 128 + 255, so the two are subtracted in turn.
-            minus = _doubled(-zero.to(tl.float32), HALF)
+            minus = doubled((-zero.to(tl.float32)).to(HALF))
             pairs = [_add(pair, minus, HALF) for pair in _nibbles(codes, 0, HALF)]
-        elif tables is None:
+        elif len(tables) == 0:
             pairs = _nibbles(codes, 8, HALF)
         else:
-            pairs = _levels(codes, load4(tables), 16 if FORMAT == "group4" else 128, HALF)
-    if DTYPE != tl.float32 and scale is not None:
-        scale, offset = _doubled(scale, DTYPE), None if offset is None else _doubled(offset, DTYPE)
+            pairs = _levels(codes, tables, 16 if FORMAT == "group4" else 128, HALF)
+    if tl.float32 != DTYPE and scale is not None:
+        scale = doubled(scale.to(DTYPE))
+        offset = None if offset is None else doubled(offset.to(DTYPE))
     return [_columns(pair, scale, offset, DTYPE) for pair in pairs]
 
 
 @triton.jit
 def strip_operand(
     strips, first, tables, MATRIX: tl.constexpr, DTYPE: tl.constexpr, BK: tl.constexpr,
-    RUN: tl.constexpr, IS_STAGED: tl.constexpr,
+    STRIDE: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """[warp, 32, BK]: each warp's strip, from its column `first`. See formats/layout.h.
 
-    Columns past the end repeat the last. Unless loads are staged in shared memory, each lane loads
-    its own copy of the scales that it shares with others.
+    Columns past the end repeat the last.
     """
     STEP: tl.constexpr = 4 * MATRIX.owned
-    strips = strips[None, None, None, :, None]
-    step = (first // STEP)[None, None, None, :, None] + _axis(BK // STEP, 4)
-    if MATRIX.depth % BK != 0 or not IS_STAGED:
+    strips = strips[None, :, None, None, None]
+    step = (first // STEP)[None, :, None, None, None] + _axis(BK // STEP, 0)
+    if MATRIX.depth % STRIDE != 0:
         step = tl.minimum(step, MATRIX.depth // STEP - 1)
-    line, row = 4 * step + _axis(4, 1), 4 * _axis(8, 2) + _axis(4, 0)
+    line, row = 4 * step + _axis(4, 3), 4 * _axis(8, 2) + _axis(4, 4)
     lines = strips + MATRIX.lines_offset
     if MATRIX.format == "bf16":
         words = [_load(lines, tl.uint32, (2 * line + i) * 32 + row) for i in (0, 1)]
         pairs = [halves(pair, tl.bfloat16).to(DTYPE) for pair in words]
     else:
-        codes = _load(lines, tl.uint32, line * 32 + row)
-        if not IS_STAGED:
-            line, step = line + 0 * _axis(8, 2), step + 0 * _axis(4, 1)
+        codes = _load_lines(lines, line * 32 + row)
         head = _load_head(strips, step, line, row, MATRIX)
-        _issue_loads(IS_STAGED)
-        pairs = _decode(codes, head, step, tables, MATRIX, DTYPE)
+        pairs = _decode(codes, head, tables, MATRIX, DTYPE)
     return _operand(pairs, RUN)
 
 
@@ -269,7 +293,7 @@ def strip_operand(
 def _e4m3(four, SELECTOR: tl.constexpr, DTYPE: tl.constexpr):
     """Two bytes over 256. Shifted into place they are right but for the exponent's bias."""
     extended = prmt(four, 0, SELECTOR)
-    if DTYPE == tl.bfloat16:
+    if tl.bfloat16 == DTYPE:
         pair = fma2(extended << 4 & 0x87F087F0, 0x77807780, 0, DTYPE)
     else:
         pair = extended << 7 & 0xBF80BF80
@@ -278,34 +302,38 @@ def _e4m3(four, SELECTOR: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def fp8_operand(
-    matrices, strips, first, MATRIX: tl.constexpr, DTYPE: tl.constexpr, RUN: tl.constexpr,
-    IS_STAGED: tl.constexpr,
+    matrix, strips, first, MATRIX: tl.constexpr, DTYPE: tl.constexpr, STRIDE: tl.constexpr,
+    RUN: tl.constexpr,
 ):  # fmt: skip
     """[warp, 32, 128], over 256: the rows that these strips would have in the other formats."""
     WARPS: tl.constexpr = strips.shape[0]
-    part, index = origin(strips[None, None, :, None, None], 4 * _axis(8, 1) + _axis(4, 4), MATRIX)
+    # The axes are [4 rows, warp, g, c in each half of the columns, 4 words].
+    within = 4 * _axis(8, 2) + _axis(4, 0)
+    part, index = origin(strips[None, :, None, None, None], within, MATRIX)
     row = part * MATRIX.rows + tl.minimum(index, MATRIX.rows - 1)
-    block = tl.minimum(first // 128, MATRIX.depth // 128 - 1)[None, None, :, None, None]
-    index = row * (MATRIX.depth // 4) + block * 32 + 16 * _axis(2, 3) + _axis(16, 0)
-    codes = _load(matrices[None, None, :, None, None], tl.uint32, index)
-    _issue_loads(IS_STAGED)
+    block = first[None, :, None, None, None] // 128
+    if MATRIX.depth % STRIDE != 0:
+        block = tl.minimum(block, MATRIX.depth // 128 - 1)
+    word = 4 * _axis(8, 3) + _axis(4, 4)
+    codes = _load(matrix, tl.uint32, row * (MATRIX.depth // 4) + word + block * 32)
     values = tl.join(_e4m3(codes, 0x9180, DTYPE), _e4m3(codes, 0xB3A2, DTYPE))
-    values = values.permute(2, 4, 1, 3, 0, 6, 5).reshape(WARPS, 32, 128)
+    values = values.permute(1, 0, 2, 3, 4, 6, 5).reshape(WARPS, 32, 128)
     return operand_order(values, 16, RUN)
 
 
 @triton.jit
 def token_operand(
-    rows, first, WIDTH: tl.constexpr, OWNED: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr
-):
-    """[warp, BK, 8]: eight copies of each warp's row, from its column `first`."""
-    WARPS: tl.constexpr = rows.shape[0]
+    row, first, WIDTH: tl.constexpr, OWNED: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    """[warp, BK, 8]: eight copies of the row, from each warp's column `first`."""
+    WARPS: tl.constexpr = first.shape[0]
     VECTOR: tl.constexpr = min(OWNED, 8)
     LOADS: tl.constexpr = BK // (4 * VECTOR)
-    start = VECTOR * _axis(LOADS, 4)
-    start = start // OWNED * (4 * OWNED) + start % OWNED + first[None, None, None, :, None]
-    start = tl.multiple_of(start, [VECTOR, VECTOR, VECTOR, VECTOR, VECTOR])
-    columns = start + OWNED * _axis(4, 1) + 0 * _axis(8, 2) + _axis(VECTOR, 0)
-    values = tl.load(rows[None, None, None, :, None] + columns, columns < WIDTH, 0.0)
-    values = values.reshape(VECTOR // RUN, RUN, 4, 8, WARPS, LOADS)
-    return values.permute(4, 5, 0, 2, 1, 3).reshape(WARPS, BK, 8)
+    start = VECTOR * _axis(LOADS, 0)
+    start = start // OWNED * (4 * OWNED) + start % OWNED + first[None, :, None, None, None]
+    columns = start + OWNED * _axis(4, 3) + _axis(VECTOR, 4)
+    flat = tl.max_contiguous(tl.multiple_of(columns.reshape(columns.numel), VECTOR), VECTOR)
+    values = tl.load(row + flat, flat < WIDTH, 0.0).reshape(columns.shape)
+    values = values.broadcast_to(LOADS, WARPS, 8, 4, VECTOR)
+    values = values.reshape(LOADS, WARPS, 8, 4, VECTOR // RUN, RUN)
+    return values.permute(1, 0, 4, 3, 5, 2).reshape(WARPS, BK, 8)

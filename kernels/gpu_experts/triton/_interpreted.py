@@ -1,6 +1,6 @@
 """The functions of _ptx.py for Triton's interpreter, which runs no PTX.
 
-The interpreter keeps each tensor in a NumPy array. Working on those is ten times as fast as
+The interpreter keeps each tensor in a NumPy array. Working on those is much faster than
 spelling the instructions out in Triton.
 """
 
@@ -39,9 +39,10 @@ def halves(pair: Any, dtype: Any) -> Any:
     return _tensor(_words(pair)[0][..., None].view(np.uint16), tl.uint16).to(dtype, bitcast=True)
 
 
+def doubled(value: Any) -> Any:
+    return value.to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
+
+
 def load4(words: Any) -> Any:
+    words = words.to(tl.pointer_type(tl.uint32))
     return [tl.load(words + index) for index in range(4)]
-
-
-def prefetch(pointers: Any) -> None:
-    tl.load(pointers)

@@ -11,37 +11,36 @@ import triton.language as tl
 
 from moekit.kernels.gpu_experts.triton._decode import (
     fp8_operand,
+    load_tables,
     natural_rows,
     operand_order,
     origin,
     strip_operand,
     token_operand,
 )
-from moekit.kernels.gpu_experts.triton._ptx import prefetch
 from moekit.kernels.gpu_moe.triton.activation import activate
 
 
 @triton.jit
 def _weights(
-    data, tables, experts, strips, first, MATRIX: tl.constexpr, DTYPE: tl.constexpr,
-    BK: tl.constexpr, RUN: tl.constexpr, IS_STAGED: tl.constexpr,
+    matrix, tables, strips, first, MATRIX: tl.constexpr, DTYPE: tl.constexpr, BK: tl.constexpr,
+    STRIDE: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """Each warp has its own entry of `experts`, `strips` and `first`."""
-    matrices = data + experts * MATRIX.expert_bytes
+    """Each warp has its own entry of `strips` and of `first`, which advances by `STRIDE`."""
     if MATRIX.format == "fp8":
-        operand = fp8_operand(matrices, strips, first, MATRIX, DTYPE, RUN, IS_STAGED)
+        operand = fp8_operand(matrix, strips, first, MATRIX, DTYPE, STRIDE, RUN)
     else:
-        starts = matrices + strips * MATRIX.strip_bytes
-        operand = strip_operand(starts, first, tables, MATRIX, DTYPE, BK, RUN, IS_STAGED)
+        starts = matrix + strips * MATRIX.strip_bytes
+        operand = strip_operand(starts, first, tables, MATRIX, DTYPE, BK, STRIDE, RUN)
     return operand
 
 
 @triton.jit
-def _block_scales(scales, experts, strips, first, MATRIX: tl.constexpr):
+def _block_scales(scales, expert, strips, first, MATRIX: tl.constexpr):
     """[warp, the operand's 32 rows]: what `fp8_operand` is to be multiplied by."""
     ACROSS: tl.constexpr = MATRIX.depth // 128
     DOWN: tl.constexpr = (MATRIX.rows + 127) // 128
-    block = (experts * MATRIX.parts * DOWN + strips // (4 * MATRIX.parts)) * ACROSS
+    block = (expert * MATRIX.parts * DOWN + strips // (4 * MATRIX.parts)) * ACROSS
     pointers = scales + block + tl.minimum(first // 128, ACROSS - 1)
     scale = tl.load(pointers)[:, None]
     if MATRIX.parts == 2:
@@ -51,16 +50,16 @@ def _block_scales(scales, experts, strips, first, MATRIX: tl.constexpr):
 
 
 @triton.jit
-def _affine(data, bias, experts, strips, MATRIX: tl.constexpr):
+def _affine(matrix, bias, expert, strips, MATRIX: tl.constexpr):
     """[warp, 32]: each row's scale and bias."""
     row = tl.arange(0, 32)[None, :]
     scale, shift = 1.0, 0.0
     if MATRIX.is_rotated:
-        starts = data + experts * MATRIX.expert_bytes + strips * MATRIX.strip_bytes
+        starts = matrix + strips * MATRIX.strip_bytes
         scale = tl.load(starts.to(tl.pointer_type(tl.float32))[:, None] + row)
     if bias is not None:
         part, index = origin(strips[:, None], row, MATRIX)
-        at = (experts[:, None] * MATRIX.parts + part) * MATRIX.rows + index
+        at = (expert * MATRIX.parts + part) * MATRIX.rows + index
         shift = tl.load(bias + at, index < MATRIX.rows, 0.0)
     return scale, shift
 
@@ -80,10 +79,9 @@ def _activated(sums, MATRIX: tl.constexpr, FORM: tl.constexpr):
 
 @triton.jit
 def tile_kernel(
-    inputs, data, scales, bias, tables, tiles, outputs,
+    inputs, data, scales, bias, constants, tiles, outputs,
     MATRIX: tl.constexpr, FORM: tl.constexpr, SLOTS_PER_ROW: tl.constexpr, NEXT: tl.constexpr,
     WARPS: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr,
-    FLAT: tl.constexpr,
 ):  # fmt: skip
     """Multiplies a tile of `_rows.sort_slots` by `WARPS` strips.
 
@@ -97,31 +95,28 @@ def tile_kernel(
     expert, slots = tl.load(tile + BM), tl.load(tile + tl.arange(0, BM))
     if expert < 0:
         return
-    experts = tl.full((WARPS,), expert, tl.int64)
+    expert = expert.to(tl.int64)
+    matrix = data + expert * MATRIX.expert_bytes
     strips = tl.minimum(n * WARPS + tl.arange(0, WARPS), MATRIX.strips - 1)
     k = tl.arange(0, BK)[None, :]
     rows = inputs + (slots // SLOTS_PER_ROW).to(tl.int64)[:, None] * MATRIX.width + k
-    sums = tl.zeros((WARPS * 32, BM) if FLAT else (WARPS, 32, BM), tl.float32)
+    tables = load_tables(constants, MATRIX, BK)
+    sums = tl.zeros((WARPS * 32, BM), tl.float32)
     for column in range(0, MATRIX.depth, BK):
         first = tl.full((WARPS,), column, tl.int32)
         inside = slots[:, None] >= 0
         if MATRIX.width % BK != 0:
             inside &= k < MATRIX.width - column
         b = tl.load(rows + column, inside, 0.0).T
-        a = _weights(data, tables, experts, strips, first, MATRIX, DTYPE, BK, RUN, True)
-        if FLAT:
-            a = _flat(a)
-        else:
-            b = b[None, :, :].broadcast_to(WARPS, BK, BM)
+        a = _flat(_weights(matrix, tables, strips, first, MATRIX, DTYPE, BK, BK, RUN))
         if MATRIX.format == "fp8":
-            scale = _block_scales(scales, experts, strips, first, MATRIX)
+            scale = _block_scales(scales, expert, strips, first, MATRIX)
             scale = scale.broadcast_to(WARPS, 32)[:, :, None]
-            sums += tl.dot(a, b, input_precision="ieee") * (_flat(scale) if FLAT else scale)
+            sums += tl.dot(a, b, input_precision="ieee") * _flat(scale)
         else:
             sums = tl.dot(a, b, sums, input_precision="ieee")
-    if FLAT:
-        sums = sums.reshape(2, WARPS, 16, BM).permute(1, 0, 2, 3).reshape(WARPS, 32, BM)
-    scale, shift = _affine(data, bias, experts, strips, MATRIX)
+    sums = sums.reshape(2, WARPS, 16, BM).permute(1, 0, 2, 3).reshape(WARPS, 32, BM)
+    scale, shift = _affine(matrix, bias, expert, strips, MATRIX)
     values = _activated(natural_rows(sums) * scale + shift, MATRIX, FORM)
     columns = n * BN + tl.arange(0, BN)[None, :]
     if NEXT is not None:
@@ -142,80 +137,76 @@ def _flat(values):
 
 @triton.jit
 def _slot_sums(
-    inputs, data, scales, tables, experts, strips, start, MATRIX: tl.constexpr,
-    WIDTH: tl.constexpr, SPLITS: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr,
-    UNROLL: tl.constexpr,
+    row, data, scales, bias, constants, expert, strip, MATRIX: tl.constexpr, WIDTH: tl.constexpr,
+    WARPS: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """[warp, 32]: each warp's row times its strip, in every `SPLITS`th block from `start`."""
-    DTYPE: tl.constexpr = inputs.dtype.element_ty
-    WARPS: tl.constexpr = strips.shape[0]
+    """[1, 32]: one row times one strip. The warps share out the columns."""
+    DTYPE: tl.constexpr = row.dtype.element_ty
+    matrix, strips = data + expert * MATRIX.expert_bytes, tl.full((WARPS,), strip, tl.int32)
+    row_scale, shift = _affine(matrix, bias, expert, tl.full((1,), strip, tl.int32), MATRIX)
+    tables = load_tables(constants, MATRIX, BK)
     sums = tl.zeros((WARPS, 32, 8), tl.float32)
-    for column in range(0, MATRIX.depth, SPLITS * BK):
-        first = start + column
-        b = token_operand(inputs, first, WIDTH, MATRIX.owned, BK, RUN)
+    for column in range(0, MATRIX.depth, WARPS * BK):
+        first = column + tl.arange(0, WARPS) * BK
+        b = token_operand(row, first, WIDTH, MATRIX.owned, BK, RUN)
+        a = _weights(matrix, tables, strips, first, MATRIX, DTYPE, BK, WARPS * BK, RUN)
         if MATRIX.format == "fp8":
-            scale = _block_scales(scales, experts, strips, first, MATRIX)
-        a = _weights(data, tables, experts, strips, first, MATRIX, DTYPE, BK, RUN, UNROLL)
-        if MATRIX.format == "fp8":
+            scale = _block_scales(scales, expert, strips, first, MATRIX)
             sums += tl.dot(a, b, input_precision="ieee") * scale[:, :, None]
         else:
             sums = tl.dot(a, b, sums, input_precision="ieee")
-    return natural_rows(tl.sum(sums, 2, keep_dims=True) / 8).reshape(WARPS, 32)
+    sums = natural_rows(tl.sum(sums, 2, keep_dims=True) / 8)
+    return tl.sum(sums, 1) * row_scale + shift
 
 
 @triton.jit
 def slot_up_kernel(
-    inputs, data, scales, bias, tables, ids, hidden, later, num_experts,
-    LATER: tl.constexpr, GRAIN: tl.constexpr, MATRIX: tl.constexpr, FORM: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
-    WARPS: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr, UNROLL: tl.constexpr,
+    inputs, data, scales, bias, constants, ids, hidden, arrivals, num_experts,
+    NEXT: tl.constexpr, MATRIX: tl.constexpr, FORM: tl.constexpr,
+    TOP_K: tl.constexpr, WIDTH: tl.constexpr,
+    WARPS: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """Takes one strip for one slot. The warps share out its columns."""
+    """Takes one strip for one slot. It also zeroes `arrivals` for `slot_down_kernel`."""
     slot, strip = tl.program_id(0) // MATRIX.strips, tl.program_id(0) % MATRIX.strips
     expert = tl.load(ids + slot).to(tl.int64)
+    if tl.program_id(0) % (TOP_K * MATRIX.strips) == 0:
+        for first in range(0, NEXT.strips, 128):
+            at = first + tl.arange(0, 128)
+            tl.store(arrivals + slot // TOP_K * NEXT.strips + at, 0, at < NEXT.strips)
     if (expert < 0) | (expert >= num_experts):
         return
-    scale, shift = _affine(
-        data, bias, tl.full((1,), expert, tl.int64), tl.full((1,), strip, tl.int32), MATRIX
-    )
+    row = inputs + slot // TOP_K * WIDTH
     sums = _slot_sums(
-        inputs + tl.full((WARPS,), slot // TOP_K * WIDTH, tl.int32), data, scales, tables,
-        tl.full((WARPS,), expert, tl.int64), tl.full((WARPS,), strip, tl.int32),
-        tl.arange(0, WARPS) * BK, MATRIX, WIDTH, WARPS, BK, RUN, UNROLL,
-    )  # fmt: skip
-    if GRAIN:
-        SHARE: tl.constexpr = (LATER + GRAIN * MATRIX.strips - 1) // (GRAIN * MATRIX.strips)
-        for first in tl.static_range(0, SHARE, WARPS * 32):
-            at = strip * SHARE + tl.minimum(first + tl.arange(0, WARPS * 32), SHARE - 1)
-            prefetch(later + expert * LATER + tl.minimum(at * GRAIN, LATER - 1))
-    values = _activated((tl.sum(sums, 0, keep_dims=True) * scale + shift)[None], MATRIX, FORM)
+        row, data, scales, bias, constants, expert, strip, MATRIX, WIDTH, WARPS, BK, RUN
+    )
+    values = _activated(sums[None], MATRIX, FORM)
     columns = strip * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
     tl.store(hidden + slot * MATRIX.rows + columns, values, columns < MATRIX.rows)
 
 
 @triton.jit
 def slot_down_kernel(
-    inputs, data, scales, bias, tables, ids, weights, out, num_experts,
-    MATRIX: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
-    WARPS: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr, UNROLL: tl.constexpr,
+    inputs, data, scales, bias, constants, ids, weights, shares, arrivals, out, num_experts,
+    MATRIX: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr,
+    WARPS: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """Takes one strip for one token, with `SPLITS` warps to a choice, and sums the choices."""
-    token, strip = tl.program_id(0) // MATRIX.strips, tl.program_id(0) % MATRIX.strips
-    warp, strips = tl.arange(0, WARPS), tl.full((WARPS,), strip, tl.int32)
-    total = tl.zeros((WARPS, 32), tl.float32)
-    for first_choice in range(0, TOP_K, WARPS // SPLITS):
-        choice = first_choice + warp // SPLITS
-        slots = token * TOP_K + choice
-        experts = tl.load(ids + slots, choice < TOP_K, -1).to(tl.int64)
-        share = tl.load(weights + slots, choice < TOP_K, 0.0).to(tl.float32)
-        is_routed = (experts >= 0) & (experts < num_experts)
-        experts = tl.where(is_routed, experts, 0)
-        scale, shift = _affine(data, bias, experts, strips, MATRIX)
-        # A warp that starts past the end reads only the last columns of expert 0.
-        start = tl.where(is_routed, warp % SPLITS, tl.cdiv(MATRIX.depth, BK)) * BK
-        sums = _slot_sums(
-            inputs + slots * WIDTH, data, scales, tables, experts, strips, start, MATRIX, WIDTH,
-            SPLITS, BK, RUN, UNROLL,
+    """Takes one strip for one slot. The last of a token's slots to finish it sums their shares."""
+    slot, strip = tl.program_id(0) // MATRIX.strips, tl.program_id(0) % MATRIX.strips
+    expert, weight = tl.load(ids + slot).to(tl.int64), tl.load(weights + slot).to(tl.float32)
+    share = tl.zeros((1, 32), tl.float32)
+    if (expert >= 0) & (expert < num_experts):
+        share = weight * _slot_sums(
+            inputs + slot * WIDTH, data, scales, bias, constants, expert, strip, MATRIX, WIDTH,
+            WARPS, BK, RUN,
         )  # fmt: skip
-        total += tl.where(is_routed[:, None], (sums * scale + shift / SPLITS) * share[:, None], 0.0)
-    columns = strip * 32 + tl.arange(0, 32)
-    tl.store(out + token * MATRIX.rows + columns, tl.sum(total, 0), columns < MATRIX.rows)
+    token, within = slot // TOP_K, tl.arange(0, 32)[None, :]
+    place = token * MATRIX.strips + strip
+    shares += place * TOP_K * 32 + within
+    tl.store(shares + slot % TOP_K * 32, share)
+    # One thread counts the arrival, so it must wait for the others' stores.
+    tl.debug_barrier()
+    if tl.atomic_add(arrivals + place, 1, sem="acq_rel") == TOP_K - 1:
+        choice, columns = tl.arange(0, CHOICES)[:, None], strip * 32 + within
+        terms = tl.load(shares + choice * 32, choice < TOP_K, 0.0, cache_modifier=".cg")
+        total = tl.sum(terms, 0, keep_dims=True)
+        tl.store(out + token * MATRIX.rows + columns, total, columns < MATRIX.rows)

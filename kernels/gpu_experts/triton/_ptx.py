@@ -23,7 +23,7 @@ def prmt(low, high, selector):
 @triton.jit
 def fma2(pair, factor, addend, DTYPE: tl.constexpr):
     """A fused multiply-add of both halves of words. Ampere has no other arithmetic on bf16."""
-    NAME: tl.constexpr = "fma.rn.bf16x2" if DTYPE == tl.bfloat16 else "fma.rn.f16x2"
+    NAME: tl.constexpr = "fma.rn.bf16x2" if tl.bfloat16 == DTYPE else "fma.rn.f16x2"
     return _three_words(NAME, pair, factor, addend)
 
 
@@ -37,6 +37,13 @@ def halves(pair, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def doubled(value):
+    """A word that has this 16-bit float in both halves. `fma2` takes one at no cost."""
+    bits = value.to(tl.uint16, bitcast=True)
+    return tl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [bits], tl.uint32, True, 1)
+
+
+@triton.jit
 def load4(words):
     """Four words from each pointer. `tl.load` would pass them through shared memory."""
     return tl.inline_asm_elementwise(
@@ -45,19 +52,11 @@ def load4(words):
     )  # fmt: skip
 
 
-@triton.jit
-def prefetch(pointers):
-    """Starts to bring these addresses into the L2 cache."""
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
-    )
-
-
 if triton.knobs.runtime.interpret:
-    from moekit.kernels.gpu_experts.triton._interpreted import (  # noqa: F401, F811
+    from moekit.kernels.gpu_experts.triton._interpreted import (  # noqa: F401
+        doubled,
         fma2,
         halves,
         load4,
-        prefetch,
         prmt,
     )

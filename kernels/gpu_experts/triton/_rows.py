@@ -74,22 +74,24 @@ def _prepare(
     tl.store(target + columns, values, columns < MATRIX.width)
 
 
-@triton.jit(do_not_specialize=["slots", "sorters"])
+@triton.jit(do_not_specialize=["count", "slots", "sorters"])
 def prepare_kernel(
-    rows, prepared, signs, mixer, ids, tiles, slots, sorters,
+    rows, prepared, signs, mixer, ids, tiles, count, slots, sorters,
     MATRIX: tl.constexpr, WIDTH: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr,
-    BM: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Pads, rotates and, given `RUN`, reorders rows. With `ids`, a program for each expert sorts."""
+    """Pads, rotates and, given `RUN`, reorders rows. The first `sorters` each sort one expert."""
     program = tl.program_id(0) - sorters
     if ids is not None:  # noqa: SIM102 - The first test is made as Triton compiles.
         if program < 0:
             sort_slots(ids, tiles, tl.program_id(0), slots, sorters, BM, BLOCK)
             return
     BLOCKS: tl.constexpr = (MATRIX.width // 64 + STEPS - 1) // STEPS
-    row = (program // BLOCKS).to(tl.int64)
-    source, target = rows + row * WIDTH, prepared + row * MATRIX.width
-    _prepare(source, target, signs, mixer, program % BLOCKS, MATRIX, WIDTH, STEPS, RUN)
+    first = program // BLOCKS * ROWS
+    for index in range(ROWS):
+        row = tl.minimum(first + index, count - 1).to(tl.int64)
+        source, target = rows + row * WIDTH, prepared + row * MATRIX.width
+        _prepare(source, target, signs, mixer, program % BLOCKS, MATRIX, WIDTH, STEPS, RUN)
 
 
 @triton.jit

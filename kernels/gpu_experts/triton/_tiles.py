@@ -1,0 +1,71 @@
+"""The kernels' sizes. They follow from rules, so a first call never searches.
+
+All fit in the 99 KB of shared memory that every GPU since Ampere has.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from moekit.kernels.formats import FP8
+from moekit.kernels.gpu_experts.triton._constants import Layout
+
+# The adjacent columns that a lane gives to one mma.sync or wgmma, as Triton lays these dots out.
+MMA_RUN, _WGMMA_RUN = 4, 2
+
+
+class Blocks(NamedTuple):
+    warps: int
+    BK: int
+    stages: int
+
+
+def power_of_2(number: float, lowest: int, highest: int) -> int:
+    """The first that is at least `number`, within these bounds."""
+    while lowest < min(number, highest):
+        lowest *= 2
+    return lowest
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def skips_sort(tokens: int, slots: int, experts: int) -> bool:
+    """Without a sort, an expert is read again for each of its slots."""
+    return tokens == 1 or slots <= min(32, experts // 4)
+
+
+def tile_rows(x: torch.Tensor, slots: int, experts: int, layout: Layout) -> int:
+    """Twice the mean, so that few experts need a second tile and are decoded again."""
+    most = 128 if _is_hopper(x.device) and layout.format != FP8 else 64
+    if x.dtype == torch.float32:
+        most = 16
+    return power_of_2(min(len(x), 2 * slots / experts), 8, most)
+
+
+def run(rows: int, device: torch.device) -> int:
+    return _WGMMA_RUN if rows >= 16 and _is_hopper(device) else MMA_RUN
+
+
+def _for_float32(layout: Layout) -> Blocks:
+    return Blocks(2, 128 if layout.format == FP8 else 64, 1)
+
+
+def for_tile(layout: Layout, rows: int, dtype: torch.dtype) -> Blocks:
+    if dtype == torch.float32:
+        return _for_float32(layout)
+    # A block of fp8 has one scale. Otherwise a short block leaves registers for the tall tile.
+    if layout.format == FP8 or rows < 32:
+        return Blocks(4, 128, 3)
+    return Blocks(4, 64, 3 if layout.format == "bf16" else 4)
+
+
+def for_slot(layout: Layout, slots: int, dtype: torch.dtype) -> Blocks:
+    if dtype == torch.float32:
+        return _for_float32(layout)
+    # A row is split only as far as it takes to give the GPU a thousand warps.
+    warps = power_of_2(1024 / (slots * layout.strips), 2 if layout.depth >= 2048 else 1, 4)
+    return Blocks(warps, 128, 4 if layout.owned == 8 else 3)

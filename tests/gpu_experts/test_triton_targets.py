@@ -1,0 +1,62 @@
+"""The Triton back end, compiled for cards that need not be here."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu_experts import layers
+
+pytest.importorskip("triton")
+_SHARED_BYTES = 99 * 1024
+
+# In a process of its own, since this one may have Triton's interpreter in place of its compiler.
+_COMPILE = """
+import sys, types
+import torch, triton
+from triton.backends.compiler import GPUTarget
+from moekit.kernels.gpu_experts.triton import _forward
+from tests.gpu_experts import layers
+
+def compile_only(kernel, programs, tensors, integers, constants, warps, stages):
+    arguments = *tensors, *integers, *constants
+    compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, num_stages=stages)
+    print(case, kernel.__name__, compiled.metadata.target.arch, compiled.metadata.shared)
+
+_forward.launch = compile_only
+for case in sys.argv[1:]:
+    arch, stored, tokens, dtype = case.split(":")
+    triton.runtime.driver.set_active(types.SimpleNamespace(
+        get_current_device=lambda: arch,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", int(arch), 32),
+    ))
+    problem = layers.random_problem(stored, "cpu", 1, 4160, 256)
+    x, ids, weights = problem.inputs(int(tokens), 2, getattr(torch, dtype))
+    _forward.forward(problem.layer._weights, x, ids, weights, torch.empty_like(x))
+"""
+
+
+def assert_compiles(cases, folder):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
+    command = [sys.executable, "-c", _COMPILE, *cases]
+    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
+    assert {line.split()[0] for line in lines} == set(cases)
+    for line in lines:
+        case, _, arch, shared = line.split()
+        assert case.startswith(f"{arch}:") and int(shared) <= _SHARED_BYTES, line
+
+
+def test_each_card_compiles_and_has_room(tmp_path):
+    """sm_86 has no fp8 conversion, and fp8 takes the most shared memory."""
+    cases = ["86:fp8:1024:bfloat16", "89:int4:1:bfloat16", "120:q4_k:1:float16"]
+    assert_compiles(cases, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [86, 89, 120])
+@pytest.mark.parametrize("stored", layers.STORED)
+def test_every_format_compiles_and_has_room(arch, stored, tmp_path):
+    calls = "1:bfloat16", "1024:float16", "1:float32", "512:float32"
+    assert_compiles([f"{arch}:{stored}:{call}" for call in calls], tmp_path)
