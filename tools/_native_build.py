@@ -160,7 +160,9 @@ class Build:
         if not release:
             return "does not report its version"
         if release < (major, minor):
-            return f"is release {release[0]}.{release[1]}, and moekit needs {major}.{minor} or later"
+            return (
+                f"is release {release[0]}.{release[1]}, and moekit needs {major}.{minor} or later"
+            )
         if trial.returncode:
             return f"fails on an empty file: {' '.join(trial.stderr.split())}"
         return None

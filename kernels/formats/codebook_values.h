@@ -1,4 +1,5 @@
-// The values behind codebook.h, as constants from which the CPU and the GPU each build their tables.
+// The values behind codebook.h, as constants from which the CPU and the GPU each build their
+// tables.
 #pragma once
 
 #include "kernels/formats/codebook.h"

@@ -25,41 +25,47 @@ class _Matrix(ctypes.Structure):
 
 LIBRARY = Library(
     PATH,
-    sizes=fields(ints="format columns record work arch"),
+    sizes=fields(ints="format columns record work stage arch"),
     prepare=fields("input expert_ids records",
         ints="dtype format rows columns stride id_bytes experts threads"),
     combine=fields("rows expert_ids weights out",
         ints="dtype weights_dtype id_bytes tokens top_k experts columns stride"),
-    decode=[("matrix", _Matrix), *fields("input expert_ids weights output next", "next_bytes",
-        "input_dtype weights_dtype output_dtype activation id_bytes tokens top_k experts stride "
-        "team_warps splits knobs", _CUSTOM)],
+    decode=[("matrix", _Matrix), *fields("input expert_ids weights output",
+        ints="input_dtype weights_dtype output_dtype activation id_bytes tokens top_k experts "
+        "stride teams team_warps splits stages", floats=_CUSTOM)],
     tiled=[("matrix", _Matrix), *fields("records expert_ids table output",
-        ints="activation is_activated id_bytes slots slots_per_record experts tile_tokens stages knobs",
+        ints="activation is_activated id_bytes slots slots_per_record experts tile_tokens",
         floats=_CUSTOM)],
 )
 # fmt: on
 
-_pack = struct.Struct("3P5i16b").pack
+_pack = struct.Struct("3P5i16B").pack
+
+
+@functools.lru_cache(maxsize=64)
+def _levels(format: str, table: tuple[int, ...]) -> bytes:
+    """The table as `GroupCode` in formats/layout.h has it."""
+    zero = {"group4": 16, "group4_wide": 128}.get(format)
+    return bytes(level + zero for level in table) if zero else bytes(16)
 
 
 def matrix_bytes(m: Matrix, format: str) -> bytes:
     return _pack(
         m.data.data_ptr(), address(m.scales), address(m.bias), FORMAT_CODES[format], m.rows,
-        m.columns, m.parts, DTYPE_CODES[m.scale_type], *(m.table or bytes(16)),
+        m.columns, m.parts, DTYPE_CODES[m.scale_type], *_levels(m.format, m.table),
     )  # fmt: skip
 
 
 class RowSizes(NamedTuple):
-    """The bytes of a row that has been rounded for a format, and the shared memory to do that."""
-
-    record: int
-    work: int
+    record: int  # The bytes of a row that has been rounded for a format.
+    work: int  # The shared memory that rounding it takes.
+    stage: int  # That of one warp's step of weights in decode.cu.
 
 
 @functools.cache
 def row_sizes(format: str, columns: int, device: int) -> RowSizes:
     sizes = LIBRARY.query("sizes", device, format=FORMAT_CODES[format], columns=columns)
-    return RowSizes(sizes.record, sizes.work)
+    return RowSizes(sizes.record, sizes.work, sizes.stage)
 
 
 @functools.cache

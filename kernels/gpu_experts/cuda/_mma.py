@@ -1,27 +1,41 @@
 """The "cuda" back end: `mma.sync` kernels for any GPU since Ampere."""
 
 import functools
-import types
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moekit.kernels.base.cuda.library import address
 from moekit.kernels.formats import DTYPE_CODES, FP8
-from moekit.kernels.gpu_experts._weights import STRIP_ROWS, Matrix, Weights
+from moekit.kernels.gpu_experts._weights import DEPTH_STEP, STRIP_ROWS, Matrix, Weights
 from moekit.kernels.gpu_experts.cuda import _library
 from moekit.kernels.gpu_experts.cuda._library import FORMAT_CODES, LIBRARY, matrix_bytes, row_sizes
 from moekit.kernels.gpu_moe.shared import activation_fields, sort
 
 # As in launch.cuh, decode.cu and tiled.cu.
 _MAX_SHARED_BYTES = 96 * 1024
-_MAX_DECODE_WARPS = 16
+_MAX_WARPS, _MAX_STAGES = 16, 6
 _NARROW_TILE, _WIDE_TILE = 32, 128
+_MAX_UNSORTED_SLOTS = 2048
 
-K = types.SimpleNamespace(
-    decode_slots=16, up_warps=8, down_warps=16, splits=0, decode=1 + 2 + 8, unsorted=512,
-    wide_from=40, stages=3, wide_stages=4, tiled=1, prepare_chunks=0, e4m3=0,
-)  # fmt: skip
+# The rest were measured on an H200.
+_MAX_DECODE_SLOTS = 16
+# Of gate and up. They leave registers for a block of down.
+_FIRST_WARPS = 12
+# The rows for each expert, on average, above which wide tiles are faster.
+_MAX_NARROW_ROWS = 40
+# Above this many rows, `prepare` has blocks enough, and each is smaller.
+_FEW_ROWS = 512
+
+
+class _Block(NamedTuple):
+    """The shape of a block of decode.cu."""
+
+    teams: int
+    team_warps: int
+    stages: int
+    splits: int
 
 
 def declines(weights: Weights, x: Tensor) -> str | None:
@@ -41,8 +55,10 @@ def declines(weights: Weights, x: Tensor) -> str | None:
 def forward(
     weights: Weights, x: Tensor, expert_ids: Tensor, routing_weights: Tensor, out: Tensor
 ) -> None:
-    run = _decode if _suits_decode(weights, expert_ids) else _tiled
-    run(weights, x, expert_ids, routing_weights, out)
+    if blocks := _decode_blocks(weights, expert_ids):
+        _decode(weights, x, expert_ids, routing_weights, out, *blocks)
+    else:
+        _tiled(weights, x, expert_ids, routing_weights, out)
 
 
 @functools.cache
@@ -55,55 +71,61 @@ def _outputs(m: Matrix) -> int:
     return m.strips * STRIP_ROWS // m.parts
 
 
-def _suits_decode(weights: Weights, ids: Tensor) -> bool:
-    """decode.cu reads an expert again for each of its slots, and a block rounds its own inputs."""
+def _decode_blocks(weights: Weights, ids: Tensor) -> tuple[_Block, _Block] | None:
+    """The blocks of decode.cu's two launches, or None where tiled.cu is the better choice."""
     (tokens, top_k), device = ids.shape, ids.get_device()
-    slots = tokens * top_k
-    if slots > K.decode_slots or (tokens > 1 and 4 * slots > weights.num_experts):
-        return False
-    return top_k <= _MAX_DECODE_WARPS and all(
-        teams * sum(row_sizes(m.format, m.columns, device)) <= _MAX_SHARED_BYTES
-        for m, teams in ((weights.gate_up, 1), (weights.down, top_k))
+    slots, processors = tokens * top_k, _processors(device)
+    # It reads an expert again for each of its slots.
+    if slots > _MAX_DECODE_SLOTS or (tokens > 1 and 4 * slots > weights.num_experts):
+        return None
+
+    def block(m: Matrix, teams: int, warps: int, records: int, splits: int) -> _Block:
+        sizes, team_warps = row_sizes(m.format, m.columns, device), max(1, warps // teams)
+        room = _MAX_SHARED_BYTES - records * (sizes.record + sizes.work)
+        needed = -(-m.depth // (DEPTH_STEP * team_warps * splits))
+        stages = min(_MAX_STAGES, needed, room // (teams * team_warps * sizes.stage))
+        return _Block(teams, team_warps, stages if stages >= min(2, needed) else 0, splits)
+
+    gate_up, down = weights.gate_up, weights.down
+    first = block(
+        gate_up, min(_FIRST_WARPS // 2, -(-slots * gate_up.strips // processors)), _MAX_WARPS, 1, 1
     )
+    second = block(
+        down, top_k, _MAX_WARPS, top_k, 2 if 2 * tokens * down.strips <= processors else 1
+    )
+    return (first, second) if first.stages and second.stages else None
 
 
-def _decode(weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, out: Tensor) -> None:
-    gate_up, down, (tokens, top_k), device = weights.gate_up, weights.down, ids.shape, x.get_device()
-    stride = _outputs(gate_up)
+def _decode(
+    weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, out: Tensor, *blocks: _Block
+) -> None:
+    (tokens, top_k), stride = ids.shape, _outputs(weights.gate_up)
     hidden = x.new_empty(tokens * top_k, stride, dtype=torch.bfloat16)
-    launch = functools.partial(
-        LIBRARY.call, "decode", device, expert_ids=ids.data_ptr(), id_bytes=ids.itemsize,
-        weights_dtype=DTYPE_CODES[routing_weights.dtype], tokens=tokens, top_k=top_k,
-        experts=weights.num_experts, stride=stride, knobs=K.decode,
-        **activation_fields(weights.activation),
-    )  # fmt: skip
-    launch(
-        matrix=matrix_bytes(gate_up, gate_up.format), input=x.data_ptr(), input_dtype=DTYPE_CODES[x.dtype],
-        weights=0, output=hidden.data_ptr(), output_dtype=DTYPE_CODES[hidden.dtype],
-        next=down.data.data_ptr(), next_bytes=down.data.nbytes // weights.num_experts, team_warps=K.up_warps, splits=1,
-    )  # fmt: skip
-    launch(
-        matrix=matrix_bytes(down, down.format), input=hidden.data_ptr(), input_dtype=DTYPE_CODES[hidden.dtype],
-        weights=routing_weights.data_ptr(), output=out.data_ptr(),
-        output_dtype=DTYPE_CODES[out.dtype], next=0, next_bytes=0,
-        team_warps=max(1, K.down_warps // top_k),
-        splits=K.splits or (2 if tokens * down.strips < _processors(device) * 3 // 4 else 1),
-    )  # fmt: skip
+    products = (weights.gate_up, x, None, hidden), (weights.down, hidden, routing_weights, out)
+    for (m, source, factors, result), block in zip(products, blocks, strict=True):
+        LIBRARY.call(
+            "decode", x.get_device(), matrix=matrix_bytes(m, m.format), input=source.data_ptr(),
+            expert_ids=ids.data_ptr(), weights=address(factors), output=result.data_ptr(),
+            input_dtype=DTYPE_CODES[source.dtype], weights_dtype=DTYPE_CODES[routing_weights.dtype],
+            output_dtype=DTYPE_CODES[result.dtype], id_bytes=ids.itemsize, tokens=tokens,
+            top_k=top_k, experts=weights.num_experts, stride=stride, **block._asdict(),
+            **activation_fields(weights.activation),
+        )  # fmt: skip
 
 
 def _tiled(weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, out: Tensor) -> None:
     (tokens, top_k), experts, device = ids.shape, weights.num_experts, x.get_device()
     slots = tokens * top_k
-    table = sort(ids, experts).table if slots > K.unsorted else None
-    is_wide = slots > K.wide_from * experts
+    is_wide = slots > _MAX_NARROW_ROWS * experts
+    table = sort(ids, experts).table if is_wide or slots > _MAX_UNSORTED_SLOTS else None
     routing = {"id_bytes": ids.itemsize, "experts": experts}
 
     def multiply(m: Matrix, rows: Tensor, is_first: bool) -> Tensor:
-        by_fp8 = is_wide and m.format == FP8 and (K.e4m3 or _library.has_fp8_mma(device))
+        by_fp8 = is_wide and m.format == FP8 and _library.has_fp8_mma(device)
         format = _library.FP8_BY_FP8 if by_fp8 else m.format
         size = row_sizes(format, m.columns, device).record
         records = rows.new_empty(len(rows), size, dtype=torch.uint8)
-        chunks = K.prepare_chunks or (1 if len(rows) <= 512 else 3)
+        chunks = 1 if len(rows) <= _FEW_ROWS else 3
         LIBRARY.call(
             "prepare", device, input=rows.data_ptr(), expert_ids=0 if is_first else ids.data_ptr(),
             records=records.data_ptr(), dtype=DTYPE_CODES[rows.dtype], format=FORMAT_CODES[format],
@@ -116,7 +138,6 @@ def _tiled(weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, ou
             expert_ids=ids.data_ptr(), table=address(table), output=product.data_ptr(),
             is_activated=is_first, slots=slots, slots_per_record=top_k if is_first else 1,
             tile_tokens=_WIDE_TILE if is_wide else _NARROW_TILE,
-            stages=K.wide_stages if is_wide else K.stages, knobs=0 if is_wide else K.tiled,
             **routing, **activation_fields(weights.activation),
         )  # fmt: skip
         return product

@@ -8,7 +8,7 @@
 namespace moekit::gpu_experts {
 
 struct alignas(16) Codebook {
-  int8_t tables[16][16];        // int4's levels, less their zero.
+  uint8_t tables[16][16];       // int4's levels.
   uint8_t negated[kSigns / 8];  // A bit for each of the rotation's signs, lowest first.
 
   // The 8 signs from `first`, a multiple of 8.
@@ -18,7 +18,7 @@ struct alignas(16) Codebook {
 
 static constexpr Codebook make_codebook() {
   Codebook book{};
-  for (int i = 0; i < 256; ++i) book.tables[i / 16][i % 16] = kInt4Tables[i / 16][i % 16] - kInt4Zero;
+  for (int i = 0; i < 256; ++i) book.tables[i / 16][i % 16] = kInt4Tables[i / 16][i % 16];
   const RotationSigns signs = make_signs();
   for (unsigned i = 0; i < kSigns; ++i) book.negated[i / 8] |= (signs.sign[i] < 0) << i % 8;
   return book;
@@ -28,13 +28,24 @@ static __device__ const Codebook kCodebook = make_codebook();
 
 // The first warp starts to copy the codebook. Wait for the copies, and then for the block.
 __device__ __forceinline__ void copy_codebook(Codebook& shared) {
-  if (threadIdx.x >= sizeof(Codebook) / 16) return;
+  if (threadIdx.x >= sizeof(Codebook) / 16 || threadIdx.y > 0) return;
   ptx::copy_16(ptx::shared_address(&shared) + threadIdx.x * 16,
                reinterpret_cast<const uint4*>(&kCodebook) + threadIdx.x, true);
 }
 
 // The table's byte for each nibble of a word, lowest first. For a word of a line, that is the
 // columns 0, 4, 1, 5 and then 2, 6, 3, 7.
+//
+// The table's bytes must be below 128. Then the half of it that a nibble does not name gives zero.
+__device__ __forceinline__ uint2 look_up_7_bits(uint4 table, uint32_t nibbles) {
+  const auto four = [&](uint32_t low, uint32_t high) {
+    return permute(table.x, table.y, low) + permute(table.z, table.w, high);
+  };
+  const uint32_t flipped = nibbles ^ 0x88888888;
+  return {four(nibbles, flipped), four(nibbles >> 16, flipped >> 16)};
+}
+
+// The same for a table of any bytes.
 __device__ __forceinline__ uint2 look_up(uint4 table, uint32_t nibbles) {
   const auto four = [&](uint32_t selector, uint32_t is_high) {
     return (permute(table.x, table.y, selector) & ~is_high) |

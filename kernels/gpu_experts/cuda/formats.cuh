@@ -55,7 +55,7 @@ __device__ __forceinline__ uint32_t word_of(const uint4& words, int i) {
   return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
-// The signed bytes of a step, as [half of the step][pair of rows][register].
+// The bytes of a step, as [half of the step][pair of rows][register].
 struct ByteFragments {
   uint32_t a[2][2][4];
 
@@ -92,16 +92,14 @@ struct Int8 : Rotated {
 
   static __device__ Head read_head(const uint8_t*, const uint8_t*, int, int) { return {}; }
 
-  static __device__ __forceinline__ ByteFragments decode(const WeightStep<Int8>& step, const Strips&,
-                                                         const Codebook&, int) {
-    constexpr uint32_t kZeros = kInt8Zero * 0x01010101u;
+  static __device__ __forceinline__ ByteFragments decode(const WeightStep<Int8>& step,
+                                                         const Strips&, const Codebook&, int) {
     ByteFragments weights;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int half = i / 4, row = i % 4;
       weights.set(half, row,
-                  {word_of(step.pieces[2 * half], row) ^ kZeros,
-                   word_of(step.pieces[2 * half + 1], row) ^ kZeros});
+                  {word_of(step.pieces[2 * half], row), word_of(step.pieces[2 * half + 1], row)});
     }
     return weights;
   }
@@ -118,15 +116,16 @@ struct Int4 : Rotated {
     return {{read<uint32_t>(head + 4 * part), read<uint32_t>(head + 16 + 4 * part)}};
   }
 
-  static __device__ __forceinline__ ByteFragments decode(const WeightStep<Int4>& step, const Strips&,
-                                                         const Codebook& book, int quad) {
+  static __device__ __forceinline__ ByteFragments decode(const WeightStep<Int4>& step,
+                                                         const Strips&, const Codebook& book,
+                                                         int quad) {
     ByteFragments weights;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint4 table = book.table(step.head.choices[half] >> 4 * quad & 15);
 #pragma unroll
       for (int row = 0; row < kQuadRows; ++row) {
-        weights.set(half, row, look_up(table, word_of(step.pieces[half], row)));
+        weights.set(half, row, look_up_7_bits(table, word_of(step.pieces[half], row)));
       }
     }
     return weights;
@@ -189,26 +188,35 @@ struct Levels : Grouped {
     float scales[2][kQuadRows];
   };
 
-  static __device__ float token_term(float scale, int) { return -kRounder * scale; }
+  static __device__ float token_term(float scale, int total, int zero) {
+    return -(kRounder + total * zero) * scale;
+  }
 
   static __device__ Head read_head(const uint8_t* head, const uint8_t*, int quad, int) {
     return Words::at(head, quad);
   }
 
-  static __device__ __forceinline__ Fragments decode(const WeightStep<Levels>& step, const Strips& m,
-                                                     const Codebook&, int) {
+  static __device__ __forceinline__ Fragments decode(const WeightStep<Levels>& step,
+                                                     const Strips& m, const Codebook&, int) {
     const uint4 table{m.table0, m.table1, m.table2, m.table3};
     Fragments weights;
+    const auto fill = [&](auto look) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      weights.set(i / 4, i % 4, look_up(table, word_of(step.pieces[i / 4], i % 4)));
+      for (int i = 0; i < 8; ++i)
+        weights.set(i / 4, i % 4, look(word_of(step.pieces[i / 4], i % 4)));
+    };
+    if (Format(m.format) == Format::kGroup4Wide) {
+      fill([&](uint32_t nibbles) { return look_up(table, nibbles); });
+    } else {
+      fill([&](uint32_t nibbles) { return look_up_7_bits(table, nibbles); });
     }
     step.head.widen(m.scale_type, weights.scales);
     return weights;
   }
 
   static __device__ __forceinline__ void multiply(const Fragments& weights,
-                                                  const TokenStep<Levels>& token, float (&sums)[8]) {
+                                                  const TokenStep<Levels>& token,
+                                                  float (&sums)[8]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       multiply_group(weights, half, token, [&](int i, float sum, float scale, float term) {
@@ -229,15 +237,15 @@ struct Affine : Grouped {
     float scales[2][kQuadRows], offsets[2][kQuadRows];
   };
 
-  static __device__ float token_term(float scale, int total) { return total * scale; }
+  static __device__ float token_term(float scale, int total, int) { return total * scale; }
 
   // group4_zero has only 64 bytes of extras. The 64 after them are in the strip, and go unused.
   static __device__ Head read_head(const uint8_t* head, const uint8_t* extras, int quad, int) {
     return {Words::at(head, quad), Words::at(extras, quad)};
   }
 
-  static __device__ __forceinline__ Fragments decode(const WeightStep<Affine>& step, const Strips& m,
-                                                     const Codebook&, int) {
+  static __device__ __forceinline__ Fragments decode(const WeightStep<Affine>& step,
+                                                     const Strips& m, const Codebook&, int) {
     Fragments weights;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -269,7 +277,8 @@ struct Affine : Grouped {
   }
 
   static __device__ __forceinline__ void multiply(const Fragments& weights,
-                                                  const TokenStep<Affine>& token, float (&sums)[8]) {
+                                                  const TokenStep<Affine>& token,
+                                                  float (&sums)[8]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       multiply_group(weights, half, token, [&](int i, float sum, float scale, float total) {
@@ -348,8 +357,8 @@ struct Fp8ByFp8 : Fp8 {
     float scale;
   };
 
-  static __device__ __forceinline__ Fragments decode(const WeightStep<Fp8ByFp8>& step, const Strips&,
-                                                     const Codebook&, int) {
+  static __device__ __forceinline__ Fragments decode(const WeightStep<Fp8ByFp8>& step,
+                                                     const Strips&, const Codebook&, int) {
     Fragments weights;
 #pragma unroll
     for (int row = 0; row < kQuadRows; ++row) {
@@ -361,7 +370,8 @@ struct Fp8ByFp8 : Fp8 {
   }
 
   static __device__ __forceinline__ void multiply(const Fragments& weights,
-                                                  const TokenStep<Fp8ByFp8>& token, float (&sums)[8]) {
+                                                  const TokenStep<Fp8ByFp8>& token,
+                                                  float (&sums)[8]) {
     float products[8] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -373,6 +383,10 @@ struct Fp8ByFp8 : Fp8 {
     for (int i = 0; i < 8; ++i) sums[i] = fmaf(products[i], weights.scale, sums[i]);
   }
 };
+
+// decode.cu's stage of one warp has its pieces, and then a head for each half of the warp.
+template <typename F>
+constexpr int kWarpStageBytes = F::kLoads * kPieceBytes + 2 * kHeadAndExtras<F>;
 
 // Calls `body` with a value of the struct above that reads `format`.
 template <typename Body>

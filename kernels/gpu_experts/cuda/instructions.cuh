@@ -13,9 +13,9 @@ __device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_
   return low;
 }
 
-// sums[16, 8] += a[16, 32] * b[32, 8], of signed bytes.
+// sums[16, 8] += a[16, 32] * b[32, 8], of unsigned and signed bytes.
 __device__ __forceinline__ void mma(int* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
@@ -52,36 +52,42 @@ __device__ __forceinline__ uint32_t pack_e4m3(float low, float high) {
 }
 
 // Data that is read once leaves L2 first, so that it displaces no tokens.
-__device__ __forceinline__ uint64_t cache_policy(bool is_read_once) {
+template <bool kIsReadOnce>
+__device__ __forceinline__ uint64_t cache_policy() {
   uint64_t policy;
-  if (is_read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
+  if constexpr (kIsReadOnce) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  if constexpr (!kIsReadOnce)
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
   return policy;
 }
 
 // These start a copy to shared memory under a predicate, which costs less than a branch.
-#define MOEKIT_COPY_IF(instruction, ...)                                        \
+#define MOEKIT_COPY_IF(instruction, ...)                                         \
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p " instruction ";\n}" \
-               :                                                                \
-               : "r"(to), "l"(from), "r"(int{wanted}), ##__VA_ARGS__            \
+               :                                                                 \
+               : "r"(to), "l"(from), "r"(int{wanted}), ##__VA_ARGS__             \
                : "memory")
 
 __device__ __forceinline__ void copy_4_if(bool wanted, uint32_t to, const void* from) {
   MOEKIT_COPY_IF("cp.async.ca.shared.global [%0], [%1], 4");
 }
 
+__device__ __forceinline__ void copy_8_if(bool wanted, uint32_t to, const void* from) {
+  MOEKIT_COPY_IF("cp.async.ca.shared.global [%0], [%1], 8");
+}
+
 __device__ __forceinline__ void copy_16_if(bool wanted, uint32_t to, const void* from) {
   MOEKIT_COPY_IF("cp.async.cg.shared.global [%0], [%1], 16");
 }
 
-// Also brings the 256 bytes around them to L2.
+// `kPrefetch` also brings the 256 bytes around them to L2.
+template <bool kPrefetch>
 __device__ __forceinline__ void copy_16_if(bool wanted, uint32_t to, const void* from,
                                            uint64_t policy) {
-  MOEKIT_COPY_IF("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %3",
-                 "l"(policy));
+#define MOEKIT_COPY_WITH(hint) \
+  MOEKIT_COPY_IF("cp.async.cg.shared.global.L2::cache_hint" hint " [%0], [%1], 16, %3", "l"(policy))
+  if constexpr (kPrefetch) MOEKIT_COPY_WITH(".L2::256B");
+  if constexpr (!kPrefetch) MOEKIT_COPY_WITH("");
 }
 
 // Keeps an address in registers, where the compiler would work it out again in each iteration.
@@ -99,13 +105,6 @@ __device__ __forceinline__ void commit_copies() {
 template <int kPending>
 __device__ __forceinline__ void wait_for_commits() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// `from` and `bytes` are multiples of 16.
-__device__ __forceinline__ void prefetch_range(const void* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-#endif
 }
 
 // Lets the stream's next kernel start once every block of this one has said so.

@@ -1,8 +1,8 @@
 // A matrix as strips of 32 rows, and where a lane finds its bytes of one.
 //
 // The kernels take a strip 64 columns at a time, which is a step. Lane `4 * quad + part` of a warp
-// holds the rows `4 * quad` to `4 * quad + 3`, and a quarter of the step's columns. fp8 is stored by
-// rows, but is read as if it had the same strips.
+// holds the rows `4 * quad` to `4 * quad + 3`, and a quarter of the step's columns. fp8 is stored
+// by rows, but is read as if it had the same strips.
 #pragma once
 
 #include "kernels/formats/layout.h"
@@ -17,7 +17,7 @@ constexpr int kFp8Block = 128;
 constexpr int kQuadRows = 4;
 constexpr int kQuads = kStripRows / kQuadRows;
 
-// The fields of _weights.py's Matrix. The table is 16 signed bytes.
+// The fields of _weights.py's Matrix. The table is `GroupCode::levels`.
 struct Matrix {
   const uint8_t* data;
   const float *scales, *bias;
@@ -26,19 +26,25 @@ struct Matrix {
   uint32_t table0, table1, table2, table3;
 };
 
-#define MOEKIT_MATRIX_FIELDS(m)                                                               \
+#define MOEKIT_MATRIX_FIELDS(m)                                                           \
   m.data, m.scales, m.bias, m.format, m.rows, m.columns, m.parts, m.scale_type, m.table0, \
       m.table1, m.table2, m.table3
 
 // MOEKIT_EXPORT, for a list of fields that has macros in it.
 #define MOEKIT_EXPORT_EXPANDED(...) MOEKIT_EXPORT(__VA_ARGS__)
 
+// What the format has added to the weights that the integer mma gets.
+static int zero_of(int format) {
+  if (Format(format) == Format::kInt8) return kInt8Zero;
+  return Format(format) == Format::kInt4 ? kInt4Zero : level_zero(Format(format));
+}
+
 static int depth_of(int format, int columns) {
   return round_up(columns, format < 0 ? kFp8Block : kDepthStep);
 }
 
 struct Strips : Matrix {
-  int depth, steps, strips;
+  int depth, steps, strips, zero;
   int strip_bytes, lines, extras;  // The last two are offsets in a strip.
   // A step's extras start `(step >> extras_shift) * extras_stride` bytes into them.
   int extras_shift, extras_stride;
@@ -48,6 +54,7 @@ struct Strips : Matrix {
         depth(depth_of(format, columns)),
         steps(depth / kDepthStep),
         strips(ceil_div(rows * parts, kStripRows)),
+        zero(zero_of(format)),
         strip_bytes(format < 0 ? 0 : moekit::strip_bytes(Format(format), depth)),
         lines(format < 0 ? 0 : lines_offset(Format(format), depth)),
         extras(extras_offset(depth)),
@@ -116,5 +123,18 @@ struct Cursor<F, true> {
   }
   __device__ const uint8_t* extras(const Strips&, int) const { return nullptr; }
 };
+
+// In shared memory, a step is kLoads of these, each with a piece for every lane.
+constexpr int kPieceBytes = kWarp * 16;
+
+// The swizzle avoids bank conflicts. It keeps each sector's halves together, without which a copy
+// runs at half the rate.
+template <typename F>
+__device__ __forceinline__ int piece_place(int quad, int part) {
+  return F::kByRows ? quad * 64 + part * 16 : part * kLineBytes + (quad ^ 2 * part) * 16;
+}
+
+template <typename F>
+constexpr int kHeadAndExtras = F::kHeadBytes * (F::kHasExtras ? 2 : 1);
 
 }  // namespace moekit::gpu_experts

@@ -22,7 +22,8 @@ struct InputRow {
   bool is_started = false;
   uint4 first{};
 
-  // Asks for the thread's first chunk early. Loads return in order, so it should not follow weights.
+  // Asks for the thread's first chunk early. Loads return in order, so it should not follow
+  // weights.
   __device__ __forceinline__ void start(Team team) { first = load(team.thread), is_started = true; }
 
   // Values past the row's end are zero.

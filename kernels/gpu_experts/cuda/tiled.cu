@@ -14,31 +14,44 @@ namespace {
 
 constexpr int kMmaTokens = 8;
 // As in _mma.py. Up to this many, each block can find its slots among the ids.
-constexpr int kMaxUnsortedSlots = 512;
+constexpr int kMaxUnsortedSlots = 2048;
 
 // Small blocks with many bytes in flight, for when the weights' bytes take the time.
 struct Narrow {
   static constexpr int kWarps = 4, kTokens = 32, kStageSteps = 2, kTokenUnit = 8, kBlocks = 4;
+  static constexpr int kMaxStages = 3;
+  static constexpr bool kReadsOnce = true;
 };
 
 // For when the products take the time.
 struct Wide {
   static constexpr int kWarps = 8, kTokens = 128, kStageSteps = 1, kTokenUnit = 32, kBlocks = 1;
+  static constexpr int kMaxStages = 4;
+  static constexpr bool kReadsOnce = false;
 };
 
-// Where the parts of a step lie in shared memory.
+// Where the parts of a stage lie in shared memory. Each is an array by step, but for fp8's rows.
 template <typename F, typename Tile>
-struct StepLayout {
-  static constexpr int kHead = F::kLoads * kWarp * 16;
-  static constexpr int kExtras = kHead + F::kHeadBytes;
-  static constexpr int kStrip = kExtras + (F::kHasExtras ? F::kHeadBytes : 0);
-  static constexpr int kValues = Tile::kWarps * kStrip;
+struct Stage {
+  static constexpr int kSteps = Tile::kStageSteps;
+  static constexpr int kLines = F::kLoads * kPieceBytes;
+  static constexpr int kHead = kHeadAndExtras<F>;
   static constexpr int kRun = Tile::kTokens * kRunBytes;
-  static constexpr int kGroups = kValues + F::kValueBytes * kRun;
-  static constexpr int kBytes = kGroups + (F::kRounding == Rounding::kGroups) * Tile::kTokens * 16;
+  static constexpr int kGroup = F::kRounding == Rounding::kGroups ? Tile::kTokens * 16 : 0;
 
-  // Of a lane's first piece. The swizzle spreads both the copies and the loads over the banks.
-  static __device__ int piece(int quad, int part) { return part * 128 + (quad ^ 2 * part) * 16; }
+  static constexpr int kValues = Tile::kWarps * kSteps * kLines;
+  static constexpr int kGroups = kValues + kSteps * F::kValueBytes * kRun;
+  static constexpr int kHeads = kGroups + kSteps * kGroup;
+  static constexpr int kBytes = kHeads + Tile::kWarps * kSteps * kHead;
+  // With three of fp8's large stages, fewer narrow blocks would share a multiprocessor.
+  static constexpr int kCount =
+      std::min(F::kByRows && Tile::kReadsOnce ? 2 : Tile::kMaxStages, 97 * 1024 / kBytes);
+
+  // Of a lane's first piece in its warp's lines. Two steps of an fp8 row stay side by side.
+  static __device__ int piece(int step, int quad, int part) {
+    if constexpr (!F::kByRows || kSteps == 1) return step * kLines + piece_place<F>(quad, part);
+    return quad / 4 * kLines + quad % 4 * 128 + (step ^ quad % 2) * 64 + part * 16;
+  }
 };
 
 struct TiledCall {
@@ -48,7 +61,7 @@ struct TiledCall {
   int* table;        // The sorted routing, or null.
   uint16_t* output;  // bfloat16 [slots, strips * 32 / parts]
   Activation activation;
-  int is_activated, id_bytes, slots, slots_per_record, experts, tile_tokens, stages, knobs;
+  int is_activated, id_bytes, slots, slots_per_record, experts, tile_tokens;
   float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
 
   void run(int, cudaStream_t stream) const;
@@ -88,27 +101,37 @@ __device__ Share list_sorted(const Routing& routing, int tile, int* slots) {
 
 // `index` is an expert. With fewer slots than experts it is a slot, and an expert's first slot does
 // the work of all. Their order in the list changes no result.
-__device__ Share list_unsorted(Ids ids, int all_slots, int index, int* slots) {
+__device__ Share list_unsorted(Ids ids, int all_slots, int index, uint16_t* slots) {
+  constexpr int kBatch = 4, kThreads = Narrow::kWarps * kWarp;
   __shared__ int count;
   const bool by_slot = all_slots < ids.experts;
-  const int expert = by_slot ? ids[index] : index;
   if (threadIdx.x == 0) count = 0;
-  int id = threadIdx.x < all_slots ? ids[threadIdx.x] : -1;
   __syncthreads();
+  const int expert = by_slot ? ids[index] : index;
+  const int* words = static_cast<const int*>(ids.data);
   bool is_repeat = false;
-  for (int slot = threadIdx.x; slot < all_slots; slot += blockDim.x) {
-    const bool is_own = id == expert;
-    if (slot + blockDim.x < all_slots) id = ids[slot + blockDim.x];
-    if (!is_own) continue;
-    slots[atomicAdd(&count, 1)] = slot;
-    is_repeat |= by_slot && slot < index;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < all_slots; first += kBatch * kThreads) {
+    // Only an id whose low word matches is read whole.
+    uint32_t matches = 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int slot = first + i * kThreads;
+      matches |= (words[min(slot, all_slots - 1) * (ids.bytes >> 2)] == expert) << i;
+    }
+    for (; matches; matches &= matches - 1) {
+      const int slot = first + (__ffs(matches) - 1) * kThreads;
+      if (slot >= all_slots || ids[slot] != expert) continue;
+      slots[atomicAdd(&count, 1)] = slot;
+      is_repeat |= by_slot && slot < index;
+    }
   }
   if (__syncthreads_or(is_repeat) || expert == ids.experts) return {};
   return {expert, count};
 }
 
 // A function, because the kernel would otherwise have a copy for each 8 tokens.
-__device__ __noinline__ uint2 activate_four(const Gate& form, float4 gates, float4 ups) {
+__device__ __noinline__ uint2 activate_four(Gate form, float4 gates, float4 ups) {
   const float gate[] = {gates.x, gates.y, gates.z, gates.w};
   float up[] = {ups.x, ups.y, ups.z, ups.w};
   form.apply(gate, up);
@@ -118,83 +141,94 @@ __device__ __noinline__ uint2 activate_four(const Gate& form, float4 gates, floa
 // One block's work on up to `Tile::kTokens` slots.
 template <typename F, typename Tile>
 struct TileProduct {
-  using Layout = StepLayout<F, Tile>;
+  using S = Stage<F, Tile>;
   using Sums = typename F::Sum[Tile::kTokens / kMmaTokens][8];
   static constexpr bool kGrouped = F::kRounding == Rounding::kGroups;
-  static constexpr int kStageBytes = Tile::kStageSteps * Layout::kBytes;
   // Four threads copy a token, and each has a part in this many.
-  static constexpr int kPassTokens = Tile::kWarps * kWarp / 4, kPasses = Tile::kTokens / kPassTokens;
+  static constexpr int kPassTokens = Tile::kWarps * kWarp / 4,
+                       kPasses = Tile::kTokens / kPassTokens;
 
   const Tiled& p;
   const Codebook& book;
   const uint8_t* ring;
-  float* token_scales;
+  RowTrailer* trailers;
   const int* slots;
   int count, expert, strip;
   const int lane = threadIdx.x % kWarp, quad = lane / 4, part = lane % 4;
-  const int own_strip = threadIdx.x / kWarp * Layout::kStrip;
+  const int own_lines = threadIdx.x / kWarp * S::kSteps * S::kLines;
+  const int own_heads = S::kHeads + threadIdx.x / kWarp * S::kSteps * S::kHead;
   // Neighbouring lanes copy neighbouring bytes, whichever lanes will use them.
-  const int copy_quad = F::kByRows ? quad : lane % kQuads, copy_part = F::kByRows ? part : lane / kQuads;
-  const Cursor<F> cursor{p.m, expert, min(strip, p.m.strips - 1), copy_quad, copy_part};
-  const uint64_t policy = cache_policy(p.knobs & 1);
+  const int copy_step = F::kByRows ? quad % S::kSteps : 0;
+  const int copy_quad = F::kByRows ? quad / S::kSteps : lane % kQuads;
+  const int copy_part = F::kByRows ? part : lane / kQuads;
+  const int real_strip = min(strip, p.m.strips - 1);
+  const Cursor<F> cursor{p.m, expert, real_strip, copy_quad, copy_part};
+  const Cursor<F> second{p.m, expert, real_strip, copy_quad + 4, copy_part};
+  // Each half of the warp copies the head of a step, and a quarter its extras.
+  const int head_step = lane / 16, head_byte = lane % 16 * 16;
+  const bool is_extra = F::kHasExtras && head_byte >= F::kHeadBytes;
+  const uint8_t* head = first_head();
   const uint8_t* records[kPasses];
 
-  // Each of these starts the copies for the steps from `first` on, to a stage.
-  __device__ __forceinline__ void copy_weights(int first, int stage) const {
+  __device__ __forceinline__ const uint8_t* first_head() const {
+    if constexpr (F::kByRows) return pinned(Cursor<F>(p.m, expert, real_strip, quad, 0).head(0));
+    return pinned((is_extra ? cursor.extras(p.m, 0) : cursor.head(0)) + head_byte % 128);
+  }
+
+  // Each of these starts the copies for the steps from `first` on, to the stage at an offset.
+  __device__ __forceinline__ void copy_weights(uint32_t first, int stage) const {
+    const uint32_t to = ptx::shared_address(ring) + stage;
+    const uint64_t policy = cache_policy<Tile::kReadsOnce>();
+    const int left = p.m.steps - first;
 #pragma unroll
-    for (int at = 0; at < Tile::kStageSteps; ++at) {
-      const int step = first + at;
-      const bool is_real = step < p.m.steps;
-      const uint32_t to = ptx::shared_address(ring) + offset_of(stage, at) + own_strip;
-#pragma unroll
-      for (int i = 0; i < F::kLoads; ++i) {
-        copy_16_if(is_real, to + Layout::piece(copy_quad, copy_part) + i * 512,
-                   cursor.piece(step, i), policy);
-      }
-      if constexpr (F::kByRows) {
-        copy_4_if(is_real && part == 0, to + Layout::kHead + lane, cursor.head(step));
-      } else if constexpr (F::kHeadBytes > 0) {
-        const bool is_extra = F::kHasExtras && lane >= 8;
-        const uint8_t* from = is_extra ? cursor.extras(p.m, step) : cursor.head(step);
-        copy_16_if(is_real && lane * 16 < Layout::kStrip - Layout::kHead,
-                   to + Layout::kHead + lane * 16, from + lane % 8 * 16, policy);
-      }
+    for (int j = 0; j < S::kSteps * F::kLoads; ++j) {
+      const int at = j / F::kLoads, i = j % F::kLoads;
+      const int place = S::piece(copy_step, copy_quad, copy_part) + j * kPieceBytes;
+      // fp8 has an even number of steps, and `at` is the half of its rows.
+      const uint8_t* from = F::kByRows ? (at ? second : cursor).piece(first + copy_step, i)
+                                       : cursor.piece(first, 0) + j * kPieceBytes;
+      copy_16_if<!F::kByRows>(left > (F::kByRows ? 0 : at), to + own_lines + place, from, policy);
+    }
+    if constexpr (F::kByRows) {
+      copy_4_if(left > 0 && part == 0, to + own_heads + lane, head + first / 2 * sizeof(float));
+    } else if constexpr (S::kHead > 0) {
+      const uint32_t index = (first + head_step) >> (is_extra ? p.m.extras_shift : 0);
+      const uint32_t stride = is_extra ? p.m.extras_stride : F::kHeadBytes;
+      copy_16_if<true>(left > head_step && head_step < S::kSteps && head_byte < S::kHead,
+                       to + own_heads + head_step * S::kHead + head_byte,
+                       head + uint64_t{index} * stride, policy);
     }
   }
 
-  __device__ __forceinline__ void copy_tokens(int first, int stage) const {
+  __device__ __forceinline__ void copy_tokens(uint32_t first, int stage) const {
+    const uint32_t to = ptx::shared_address(ring) + stage;
 #pragma unroll
-    for (int i = 0; i < Tile::kStageSteps * kPasses; ++i) {
-      const int pass = i % kPasses, token = pass * kPassTokens + threadIdx.x / 4;
-      const int64_t step = int64_t{first} + i / kPasses;
-      const bool is_real = first + i / kPasses < p.m.steps && token < count;
-      const uint32_t to = ptx::shared_address(ring) + offset_of(stage, i / kPasses);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int token = pass * kPassTokens + threadIdx.x / 4;
+      const int left = token < count ? p.m.steps - first : 0;
+      const uint8_t* values = records[pass] + uint64_t{first} * (F::kValueBytes * kRunBytes);
 #pragma unroll
-      for (int run = 0; run < F::kValueBytes; ++run) {
-        copy_16_if(is_real, to + Layout::kValues + run * Layout::kRun + token * kRunBytes + part * 16,
-                   records[pass] + (step * F::kValueBytes + run) * kRunBytes);
+      for (int run = 0; run < S::kSteps * F::kValueBytes; ++run) {
+        copy_16_if(left > run / F::kValueBytes,
+                   to + S::kValues + run * S::kRun + token * kRunBytes + part * 16,
+                   values + run * kRunBytes);
       }
       if constexpr (kGrouped) {
-        copy_16_if(is_real && part == 0, to + Layout::kGroups + token * 16,
-                   records[pass] + uint32_t(p.m.depth) + step * 16);
+        copy_16_if(left > part && part < S::kSteps, to + S::kGroups + part * S::kGroup + token * 16,
+                   records[pass] + (p.m.depth + first * 16));
       }
     }
-  }
-
-  static __device__ int offset_of(int stage, int step) {
-    return stage * kStageBytes + step * Layout::kBytes;
   }
 
   // The columns past `count` multiply whatever is in the ring, and are never stored.
-  __device__ __forceinline__ void multiply(int offset, Sums& sums) const {
-    const uint8_t *step = ring + offset, *own = step + own_strip;
+  __device__ __forceinline__ void multiply(const uint8_t* stage, int at, Sums& sums) const {
     WeightStep<F> bytes;
 #pragma unroll
     for (int i = 0; i < F::kLoads; ++i) {
-      bytes.pieces[i] = read<uint4>(own + Layout::piece(quad, part) + i * 512);
+      bytes.pieces[i] = read<uint4>(stage + own_lines + S::piece(at, quad, part) + i * kPieceBytes);
     }
-    bytes.head = F::read_head(own + Layout::kHead + (F::kByRows ? quad * 4 : 0),
-                              own + Layout::kExtras, quad, part);
+    const uint8_t* heads = stage + own_heads + (F::kByRows ? quad * 4 : at * S::kHead);
+    bytes.head = F::read_head(heads, heads + F::kHeadBytes, quad, part);
     const auto weights = F::decode(bytes, p.m, book, quad);
 #pragma unroll
     for (int first = 0; first < Tile::kTokens; first += kMmaTokens) {
@@ -202,12 +236,13 @@ struct TileProduct {
       TokenStep<F> token;
 #pragma unroll
       for (int run = 0; run < F::kValueBytes; ++run) {
-        token.values[run] =
-            read<uint4>(step + Layout::kValues + run * Layout::kRun + first * kRunBytes + lane * 16);
+        token.values[run] = read<uint4>(stage + S::kValues + (at * F::kValueBytes + run) * S::kRun +
+                                        first * kRunBytes + lane * 16);
       }
 #pragma unroll
       for (int i = 0; i < 2 * kGrouped; ++i) {
-        token.groups[i] = read<float4>(step + Layout::kGroups + (first + 2 * part + i) * 16);
+        token.groups[i] =
+            read<float4>(stage + S::kGroups + at * S::kGroup + (first + 2 * part + i) * 16);
       }
       F::multiply(weights, token, sums[first / kMmaTokens]);
     }
@@ -232,8 +267,9 @@ struct TileProduct {
       float v[2][kQuadRows];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float scale = kGrouped ? 1.0f : token_scales[token + i % 2] * scales[i / 2];
-        v[i % 2][i / 2] = fmaf(sums[first / kMmaTokens][i], scale, biases[i / 2]);
+        const auto sum = sums[first / kMmaTokens][i];
+        v[i % 2][i / 2] =
+            (kGrouped ? sum : scaled(sum, trailers[token + i % 2]) * scales[i / 2]) + biases[i / 2];
       }
       if (is_gated) {
         // The lanes with the gate's rows finish the first token, and the others the second.
@@ -257,45 +293,43 @@ struct TileProduct {
   }
 
   __device__ __forceinline__ void run() {
-    const int ahead = p.stages - 1;
+    constexpr int kAhead = S::kCount - 1;
     // The first weights travel while the previous kernel is still making the records.
 #pragma unroll 1
-    for (int stage = 0; stage < ahead; ++stage) copy_weights(stage * Tile::kStageSteps, stage);
+    for (int stage = 0; stage < kAhead; ++stage) copy_weights(stage * S::kSteps, stage * S::kBytes);
     float4 row_scales{1, 1, 1, 1};
-    if constexpr (F::kRounding == Rounding::kRotated) row_scales = read<float4>(cursor.strip + quad * 16);
+    if constexpr (F::kRounding == Rounding::kRotated)
+      row_scales = read<float4>(cursor.strip + quad * 16);
     wait_for_previous_kernel();
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int token = pass * kPassTokens + threadIdx.x / 4;
       const int64_t record = slots[min(token, count - 1)] / p.slots_per_record;
       records[pass] = pinned(p.records + record * record_bytes<F>(p.m.depth) + part * 16);
-      copy_4_if(!kGrouped && part == 0, ptx::shared_address(token_scales + token),
+      copy_8_if(!kGrouped && part == 0, ptx::shared_address(trailers + token),
                 records[pass] + p.m.depth * F::kValueBytes);
     }
 #pragma unroll 1
-    for (int stage = 0; stage < ahead; ++stage) {
-      copy_tokens(stage * Tile::kStageSteps, stage);
+    for (int stage = 0; stage < kAhead; ++stage) {
+      copy_tokens(stage * S::kSteps, stage * S::kBytes);
       commit_copies();
     }
 
     Sums sums = {};
-    int stage = 0, free_stage = ahead;
+    int stage = 0, free_stage = kAhead * S::kBytes;
 #pragma unroll 1
     for (int first = 0; first < p.m.steps; first += Tile::kStageSteps) {
-      if (ahead == 1) wait_for_commits<0>();
-      if (ahead == 2) wait_for_commits<1>();
-      if (ahead == 3) wait_for_commits<2>();
-      if (ahead >= 4) wait_for_commits<3>();
+      wait_for_commits<kAhead - 1>();
       __syncthreads();
-      copy_weights(first + ahead * Tile::kStageSteps, free_stage);
-      copy_tokens(first + ahead * Tile::kStageSteps, free_stage);
+      copy_weights(first + kAhead * S::kSteps, free_stage);
+      copy_tokens(first + kAhead * S::kSteps, free_stage);
       commit_copies();
 #pragma unroll
       for (int i = 0; i < Tile::kStageSteps; ++i) {
-        if (i == 0 || first + i < p.m.steps) multiply(offset_of(stage, i), sums);
+        if (i == 0 || first + i < p.m.steps) multiply(ring + stage, i, sums);
       }
       free_stage = stage;
-      stage = stage == ahead ? 0 : stage + 1;
+      stage = stage == kAhead * S::kBytes ? 0 : stage + S::kBytes;
     }
     if (strip < p.m.strips) store(sums, row_scales);
   }
@@ -306,13 +340,16 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocks)
     tiled_kernel(const __grid_constant__ Tiled p) {
   extern __shared__ __align__(128) uint8_t ring[];
   __shared__ Codebook book;
-  __shared__ int slots[kMaxUnsortedSlots];
-  __shared__ float token_scales[Tile::kTokens];
+  __shared__ int slots[Tile::kTokens];
+  __shared__ uint16_t listed[Tile::kReadsOnce ? kMaxUnsortedSlots : 1];
+  __shared__ RowTrailer trailers[Tile::kTokens];
   allow_next_kernel();
   const int blocks = ceil_div(p.m.strips, Tile::kWarps), index = blockIdx.x / blocks;
   const int strip = blockIdx.x % blocks * Tile::kWarps + threadIdx.x / kWarp;
-  const Share share = p.table ? list_sorted<Tile::kTokens>(p.routing, index, slots)
-                              : list_unsorted({p.expert_ids, p.id_bytes, p.experts}, p.slots, index, slots);
+  const bool is_sorted = !Tile::kReadsOnce || p.table;
+  const Share share =
+      is_sorted ? list_sorted<Tile::kTokens>(p.routing, index, slots)
+                : list_unsorted({p.expert_ids, p.id_bytes, p.experts}, p.slots, index, listed);
   if (share.count == 0) {
     if (blockIdx.x == 0) wait_for_previous_kernel();
     return;
@@ -322,22 +359,27 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocks)
   for (int first = 0; first < share.count; first += Tile::kTokens) {
     if (first > 0) __syncthreads();
     const int count = min(share.count - first, Tile::kTokens);
-    TileProduct<F, Tile>{p, book, ring, token_scales, slots + first, count, share.expert, strip}.run();
+    if (!is_sorted) {
+      if (threadIdx.x < count) slots[threadIdx.x] = listed[first + threadIdx.x];
+      __syncthreads();
+    }
+    TileProduct<F, Tile>{p, book, ring, trailers, slots, count, share.expert, strip}.run();
   }
 }
 
 template <typename F, typename Tile>
 void launch_tiles(Tiled p, cudaStream_t stream) {
-  constexpr int kStageBytes = TileProduct<F, Tile>::kStageBytes;
-  p.stages = std::min(p.stages, kMaxSharedBytes / kStageBytes);
+  using S = Stage<F, Tile>;
   // Each expert may end with a tile that is not full.
   const int64_t tiles = std::min(p.slots, p.experts + (p.table ? p.slots / Tile::kTokens : 0));
   launch_early(tiled_kernel<F, Tile>, tiles * ceil_div(p.m.strips, Tile::kWarps),
-               Tile::kWarps * kWarp, p.stages * kStageBytes, stream, p);
+               Tile::kWarps * kWarp, S::kCount * S::kBytes, stream, p);
 }
 
 void TiledCall::run(int, cudaStream_t stream) const {
-  if (!table && slots > kMaxUnsortedSlots) throw std::runtime_error("so many slots must be sorted");
+  if (!table && (slots > kMaxUnsortedSlots || tile_tokens == Wide::kTokens)) {
+    throw std::runtime_error("so many slots must be sorted");
+  }
   const Gate gate{activation, {scale, gate_limit, up_limit, up_offset, gate_cap, up_cap}};
   const Tiled p{*this, Strips(matrix), gate, table ? Routing(table, slots, experts) : Routing{}};
   with_format(matrix.format, [&](auto tag) {
@@ -352,7 +394,6 @@ void TiledCall::run(int, cudaStream_t stream) const {
 
 MOEKIT_EXPORT_EXPANDED(tiled, TiledCall, MOEKIT_MATRIX_FIELDS(matrix), records, expert_ids, table,
                        output, activation, is_activated, id_bytes, slots, slots_per_record, experts,
-                       tile_tokens, stages, knobs, scale, gate_limit, up_limit, up_offset, gate_cap,
-                       up_cap)
+                       tile_tokens, scale, gate_limit, up_limit, up_offset, gate_cap, up_cap)
 
 }  // namespace moekit::gpu_experts

@@ -24,7 +24,7 @@ struct PrepareCall {
 };
 
 struct Prepare : PrepareCall {
-  int depth;
+  int depth, zero;
 };
 
 // A block for each row.
@@ -39,14 +39,15 @@ __global__ void __launch_bounds__(kMaxPrepareThreads, 3) prepare_kernel(const Pr
   // The products read the routing before they wait, so the layer's first kernel holds them back.
   if (!p.expert_ids) wait_for_previous_kernel();
   allow_next_kernel();
-  const bool is_skipped = p.expert_ids && Ids{p.expert_ids, p.id_bytes, p.experts}[index] == p.experts;
+  const bool is_skipped =
+      p.expert_ids && Ids{p.expert_ids, p.id_bytes, p.experts}[index] == p.experts;
   wait_for_previous_kernel();
   if (is_skipped) return ptx::wait_for_copies();
   row.start(team);
   ptx::wait_for_copies();
   __syncthreads();
-  prepare<F>(row, p.depth, book, team,
-             reinterpret_cast<uint8_t*>(work), p.records + index * record_bytes<F>(p.depth));
+  prepare<F>(row, p.depth, p.zero, book, team, reinterpret_cast<uint8_t*>(work),
+             p.records + index * record_bytes<F>(p.depth));
 }
 
 void PrepareCall::run(int, cudaStream_t stream) const {
@@ -54,7 +55,7 @@ void PrepareCall::run(int, cudaStream_t stream) const {
   with_format(format, [&](auto tag) {
     using F = decltype(tag);
     launch_early(prepare_kernel<F>, rows, threads, work_bytes<F>(depth), stream,
-                 Prepare{*this, depth});
+                 Prepare{*this, depth, zero_of(format)});
   });
 }
 
@@ -125,16 +126,17 @@ void CombineCall::run(int, cudaStream_t stream) const {
                *this);
 }
 
-// The bytes that a row needs, and the architecture of the code that the GPU runs. This loads a kernel, which fails if the driver is too old or the
-// library has no code for the GPU.
+// The bytes that a row needs, and the architecture of the code that the GPU runs. This loads a
+// kernel, which fails if the driver is too old or the library has no code for the GPU.
 struct SizesCall {
-  int format, columns, record, work, arch;
+  int format, columns, record, work, stage, arch;
 
   void run(int, cudaStream_t) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, combine_kernel));
     arch = attributes.ptxVersion;
     with_format(format, [&](auto tag) {
+      stage = kWarpStageBytes<decltype(tag)>;
       record = record_bytes<decltype(tag)>(depth_of(format, columns));
       work = work_bytes<decltype(tag)>(depth_of(format, columns));
     });
@@ -143,9 +145,9 @@ struct SizesCall {
 
 }  // namespace
 
-MOEKIT_EXPORT(sizes, SizesCall, format, columns, record, work, arch)
-MOEKIT_EXPORT(prepare, PrepareCall, input, expert_ids, records, dtype, format, rows, columns, stride,
-              id_bytes, experts, threads)
+MOEKIT_EXPORT(sizes, SizesCall, format, columns, record, work, stage, arch)
+MOEKIT_EXPORT(prepare, PrepareCall, input, expert_ids, records, dtype, format, rows, columns,
+              stride, id_bytes, experts, threads)
 MOEKIT_EXPORT(combine, CombineCall, rows, expert_ids, weights, out, dtype, weights_dtype, id_bytes,
               tokens, top_k, experts, columns, stride)
 

@@ -1,6 +1,6 @@
 // Rounds a row to the record that a format's products read.
 //
-// A record is the row's values and then its scales: one float, padded to 16 bytes, or a
+// A record is the row's values and then its scales: a `RowTrailer`, or a
 // `TokenStep::groups` for each step. A step's values are one or two runs of 64 bytes, with 16 for
 // each of the four lanes that share a token.
 #pragma once
@@ -12,15 +12,30 @@ namespace moekit::gpu_experts {
 
 constexpr int kRunBytes = 64;
 
+struct alignas(8) RowTrailer {
+  float scale;
+  int excess;  // What the weights' zero adds to each integer sum.
+};
+
+// Whole lines, because copies that split a sector are slow.
 template <typename F>
 __host__ __device__ constexpr int record_bytes(int depth) {
-  return depth * F::kValueBytes + 16 * (F::kRounding == Rounding::kGroups ? depth / kDepthStep : 1);
+  const int scales =
+      F::kRounding == Rounding::kGroups ? depth / kDepthStep * 16 : sizeof(RowTrailer);
+  return ceil_div(depth * F::kValueBytes + scales, 128) * 128;
+}
+
+// A product, but for the scale of the weights' row.
+template <typename Sum>
+__device__ __forceinline__ float scaled(Sum sum, RowTrailer token) {
+  if constexpr (std::is_same_v<Sum, int>) sum = uint32_t(sum) - token.excess;
+  return sum * token.scale;
 }
 
 // The shared memory that `prepare` needs for a row.
 template <typename F>
 __host__ __device__ constexpr int work_bytes(int depth) {
-  return (kWarp + (F::kRounding == Rounding::kRotated ? depth : 0)) * sizeof(float);
+  return (2 * kWarp + (F::kRounding == Rounding::kRotated ? depth : 0)) * sizeof(float);
 }
 
 // Magnitudes are compared as integers, among which a NaN is the largest.
@@ -79,10 +94,14 @@ __device__ __forceinline__ uint2 write_bytes(const Chunk& values, float inverse,
   return bytes;
 }
 
+__device__ __forceinline__ int add_bytes(uint2 bytes, int total) {
+  return __dp4a(int(bytes.x), 0x01010101, __dp4a(int(bytes.y), 0x01010101, total));
+}
+
 // `book` and `work` are in shared memory. No barrier follows the writes to `record`.
 template <typename F>
-__device__ __forceinline__ void prepare(InputRow row, int depth, const Codebook& book, Team team,
-                                        uint8_t* work, uint8_t* record) {
+__device__ __forceinline__ void prepare(InputRow row, int depth, int zero, const Codebook& book,
+                                        Team team, uint8_t* work, uint8_t* record) {
   const int chunks = depth / kChunk;
   uint32_t* by_warp = reinterpret_cast<uint32_t*>(work);
   float* scales = reinterpret_cast<float*>(record + depth * F::kValueBytes);
@@ -93,18 +112,15 @@ __device__ __forceinline__ void prepare(InputRow row, int depth, const Codebook&
       bits = max(bits, __shfl_xor_sync(kAllLanes, bits, 1));
       const Scale group(max(bits, __shfl_xor_sync(kAllLanes, bits, 2)), 127);
       const uint2 q = write_bytes<F::kOrder>(values, group.inverse, chunk, chunk < chunks, record);
-      int total = 0;
-      if constexpr (F::kHasExtras) {
-        total = __dp4a(int(q.x), 0x01010101, __dp4a(int(q.y), 0x01010101, 0));
-        total += __shfl_xor_sync(kAllLanes, total, 1);
-        total += __shfl_xor_sync(kAllLanes, total, 2);
-      }
+      int total = add_bytes(q, 0);
+      total += __shfl_xor_sync(kAllLanes, total, 1);
+      total += __shfl_xor_sync(kAllLanes, total, 2);
       if (chunk >= chunks || chunk % 4) return;
       reinterpret_cast<float2*>(scales)[chunk / 4] = {group.scale,
-                                                      F::token_term(group.scale, total)};
+                                                      F::token_term(group.scale, total, zero)};
     });
   } else if constexpr (F::kRounding == Rounding::kRotated) {
-    const SharedRow rotated{reinterpret_cast<float*>(by_warp + kWarp)};
+    const SharedRow rotated{reinterpret_cast<float*>(by_warp + 2 * kWarp)};
     rotate(row, depth, book, team, rotated);
     Chunk values;
 #pragma unroll 1
@@ -112,13 +128,20 @@ __device__ __forceinline__ void prepare(InputRow row, int depth, const Codebook&
       rotated.read(chunk, values);
       bits = largest_bits(values, bits);
     }
+    int* total = reinterpret_cast<int*>(by_warp + kWarp);
+    if (team.thread == 0) *total = 0;
     const Scale whole(team_max(bits, team, by_warp), 127);
+    int own_total = 0;
 #pragma unroll 1
     for (int chunk = team.thread; chunk < chunks; chunk += team.threads) {
       rotated.read(chunk, values);
-      write_bytes<F::kOrder>(values, whole.inverse, chunk, true, record);
+      own_total =
+          add_bytes(write_bytes<F::kOrder>(values, whole.inverse, chunk, true, record), own_total);
     }
-    if (team.thread == 0) *scales = whole.scale;
+    own_total = __reduce_add_sync(kAllLanes, own_total);
+    if (team.thread % kWarp == 0) atomicAdd(total, own_total);
+    __syncthreads();
+    if (team.thread == 0) *reinterpret_cast<RowTrailer*>(scales) = {whole.scale, *total * zero};
   } else {
     row.for_each(team, chunks, [&](int, Chunk& values) { bits = largest_bits(values, bits); });
     // A power of two adds no rounding of its own. The values end below twice the limit.
@@ -137,7 +160,7 @@ __device__ __forceinline__ void prepare(InputRow row, int depth, const Codebook&
         reinterpret_cast<uint2*>(record)[chunk] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
       }
     });
-    if (team.thread == 0) *scales = whole.scale;
+    if (team.thread == 0) *reinterpret_cast<RowTrailer*>(scales) = {whole.scale, 0};
   }
 }
 
