@@ -15,7 +15,7 @@ from moekit.kernels.gpu_moe.cuda._library import LIBRARY, capability, dense
 
 # As in cuda/dispatch.cu.
 MAX_NATIVE_EXPERTS = 4000
-_ONE_BLOCK_SLOTS = 4096
+_ONE_KERNEL_SLOTS = 4096
 _MAX_BLOCKS = 128
 
 
@@ -62,7 +62,7 @@ def table_size(slots: int, num_experts: int) -> int:
 
 def scratch_size(slots: int, num_experts: int) -> int:
     """The int32 values that the native sort needs besides the table."""
-    return _MAX_BLOCKS * (num_experts + 1) if slots > _ONE_BLOCK_SLOTS else 0
+    return _MAX_BLOCKS * (num_experts + 1) if slots > _ONE_KERNEL_SLOTS else 0
 
 
 def _is_native(tensor: Tensor) -> bool:

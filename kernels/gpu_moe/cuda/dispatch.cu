@@ -12,10 +12,12 @@ namespace moekit {
 namespace {
 
 // As in _routing.py.
-constexpr int kOneBlockSlots = 4096;
+constexpr int kOneKernelSlots = 4096;
 constexpr int kMaxBlocks = 128;
 
-constexpr int kSlotsPerBlock = 2048;
+// A warp's turn at 32 slots is slow enough that one multiprocessor should have few of them.
+constexpr int kSlotsPerBlock = 1024;
+constexpr int kFewSlotsPerBlock = 512;
 constexpr int kMaxWarps = 32;
 constexpr int kSharedInts = 48 * 1024 / sizeof(int);
 
@@ -34,9 +36,13 @@ __global__ void count_kernel(Ids ids, int slots, int block_slots, int* block_cou
   }
 }
 
-// With one block, `block_counts` is not read.
+// Without `block_counts`, each block counts the others' slots itself.
 __global__ void __launch_bounds__(kMaxWarps* kWarp)
     place_kernel(Ids ids, int warp_slots, const int* block_counts, int top_k, Routing routing) {
+#if __CUDA_ARCH__ >= 900
+  // A kernel that was launched to start early may prepare the tokens meanwhile.
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
   extern __shared__ int shared[];
   const int bins = ids.experts + 1, warps = blockDim.x / kWarp;
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
@@ -50,7 +56,15 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   for (int index = threadIdx.x; index < (2 + warps) * bins; index += blockDim.x) shared[index] = 0;
   __syncthreads();
   for (int slot = begin + lane; slot < end; slot += kWarp) atomicAdd(&mine[ids[slot]], 1);
-  if (gridDim.x > 1) {
+  if (!block_counts && gridDim.x > 1) {
+    const int own_slots = warps * warp_slots, first = blockIdx.x * own_slots;
+#pragma unroll 8
+    for (int slot = threadIdx.x; slot < routing.slots; slot += blockDim.x) {
+      const int bin = ids[slot];
+      if (slot < first || slot >= first + own_slots) atomicAdd(&totals[bin], 1);
+      if (slot < first) atomicAdd(&starts[bin], 1);
+    }
+  } else if (block_counts) {
 #pragma unroll 4
     for (int index = threadIdx.x; index < gridDim.x * bins; index += blockDim.x) {
       const int count = block_counts[index], block = index / bins, bin = index % bins;
@@ -115,18 +129,20 @@ struct ProbeCall {
 
 void DispatchCall::run(int, cudaStream_t stream) const {
   const int bins = experts + 1;
-  const int blocks =
-      slots <= kOneBlockSlots ? 1 : std::min(kMaxBlocks, ceil_div(slots, kSlotsPerBlock));
-  const int warps = std::min({kMaxWarps, kSharedInts / bins - 2, slots / kWarp + 1});
+  const bool is_few = slots <= kOneKernelSlots;
+  const int block_slots = is_few ? kFewSlotsPerBlock : kSlotsPerBlock;
+  const int blocks = std::clamp(ceil_div(slots, block_slots), 1, kMaxBlocks);
+  const int warps =
+      std::min({kMaxWarps, kSharedInts / bins - 2, slots / kWarp + 1, block_slots / kWarp});
   if (warps < 1) throw std::runtime_error("too many experts");
   const int warp_slots = ceil_div(slots, blocks * warps * kWarp) * kWarp;
   const Ids ids{expert_ids, id_bytes, experts};
-  if (blocks > 1) {
+  if (!is_few) {
     launch(count_kernel, blocks, kMaxWarps * kWarp, bins * sizeof(int), stream, ids, slots,
            warps * warp_slots, scratch);
   }
   launch(place_kernel, blocks, warps * kWarp, (2 + warps) * bins * sizeof(int), stream, ids,
-         warp_slots, scratch, top_k, Routing(table, slots, experts));
+         warp_slots, is_few ? nullptr : scratch, top_k, Routing(table, slots, experts));
 }
 
 MOEKIT_EXPORT(probe, ProbeCall, arch)
