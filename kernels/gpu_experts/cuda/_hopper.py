@@ -1,6 +1,7 @@
 """The "hopper" back end: grouped GEMMs on wgmma, for calls with many tokens."""
 
 import struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +37,13 @@ _FEWEST_ROWS = {FP8: 1, "int8": 20, "int4": 16}
 _FEWEST_GROUP_ROWS = 32
 
 
+class _Rows(NamedTuple):
+    """A product's input, in the type and order that its format needs."""
+
+    values: Tensor
+    scales: Tensor | None
+
+
 def declines(weights: Weights, x: Tensor) -> str | None:
     if x.is_cuda and capability(x.get_device()) not in (0, 90):
         return "needs a GPU of compute capability 9.0"
@@ -55,95 +63,87 @@ def forward(
 ) -> None:
     if not _suits(weights, expert_ids):
         return _mma.forward(weights, x, expert_ids, routing_weights, out)
+    # The tokens are prepared while the sort runs, so they must not reuse the sort's scratch memory.
+    tokens = _allocate(weights.gate_up, x, len(x))
     routing = sort(expert_ids, weights.num_experts)
     run = _run_fp8 if weights.down.format == FP8 else _run_packed
-    combine_into(out, run(weights, x, routing), routing_weights, routing)
+    combine_into(out, run(weights, x, tokens, routing), routing_weights, routing)
 
 
-def _run_fp8(weights: Weights, x: Tensor, routing: Routing) -> Tensor:
+def _allocate(matrix: Matrix, like: Tensor, rows: int) -> _Rows:
+    if matrix.format != FP8 and matrix.format not in _ROTATED:
+        return _Rows(like.new_empty(rows, matrix.depth), None)
+    # A rotated row has a `RowScale`, of two words.
+    scales = matrix.depth // BLOCK if matrix.format == FP8 else 2
+    values = like.new_empty(rows, matrix.depth, dtype=torch.uint8)
+    return _Rows(values, like.new_empty(rows, scales, dtype=torch.float32))
+
+
+def _run_fp8(weights: Weights, x: Tensor, tokens: _Rows, routing: Routing) -> Tensor:
     """Returns each sorted row's result."""
     up, down, device, dtype = weights.gate_up, weights.down, x.get_device(), DTYPE_CODES[x.dtype]
     slots, experts, table = routing.slots, routing.num_experts, routing.table.data_ptr()
-    tokens, token_scales = _bytes_and_scales(x, len(x), up.depth, up.depth // BLOCK)
     LIBRARY.call(
-        "hopper_round_fp8", device, x=x.data_ptr(), rounded=tokens.data_ptr(),
-        scales=token_scales.data_ptr(), dtype=dtype, tokens=len(x), columns=up.columns,
+        "hopper_round_fp8", device, x=x.data_ptr(), rounded=tokens.values.data_ptr(),
+        scales=address(tokens.scales), dtype=dtype, tokens=len(x), columns=up.columns,
     )  # fmt: skip
-    hidden, hidden_scales = _bytes_and_scales(x, slots, down.depth, down.depth // BLOCK)
+    hidden = _allocate(down, x, slots)
     LIBRARY.call(
-        "hopper_up_fp8", device, x=tokens.data_ptr(), weights=up.data.data_ptr(),
-        hidden=hidden.data_ptr(), x_scales=token_scales.data_ptr(),
+        "hopper_up_fp8", device, x=tokens.values.data_ptr(), weights=up.data.data_ptr(),
+        hidden=hidden.values.data_ptr(), x_scales=address(tokens.scales),
         weight_scales=address(up.scales), bias=address(up.bias),
-        hidden_scales=hidden_scales.data_ptr(), table=table, slots=slots, experts=experts,
+        hidden_scales=address(hidden.scales), table=table, slots=slots, experts=experts,
         depth=up.depth, width=up.rows, **activation_fields(weights.activation),
     )  # fmt: skip
     result = x.new_empty(slots, down.rows)
     LIBRARY.call(
-        "hopper_down_fp8", device, hidden=hidden.data_ptr(), weights=down.data.data_ptr(),
-        result=result.data_ptr(), hidden_scales=hidden_scales.data_ptr(),
+        "hopper_down_fp8", device, hidden=hidden.values.data_ptr(), weights=down.data.data_ptr(),
+        result=result.data_ptr(), hidden_scales=address(hidden.scales),
         weight_scales=address(down.scales), bias=address(down.bias), table=table, dtype=dtype,
         slots=slots, experts=experts, depth=down.depth, width=down.rows,
     )  # fmt: skip
     return result
 
 
-def _bytes_and_scales(like: Tensor, rows: int, depth: int, groups: int) -> tuple[Tensor, Tensor]:
-    values = like.new_empty(rows, depth, dtype=torch.uint8)
-    return values, like.new_empty(rows, groups, dtype=torch.float32)
-
-
-def _run_packed(weights: Weights, x: Tensor, routing: Routing) -> Tensor:
+def _run_packed(weights: Weights, x: Tensor, tokens: _Rows, routing: Routing) -> Tensor:
     """Returns each sorted row's result."""
     up, down, activation = weights.gate_up, weights.down, weights.activation
-    is_rotated = down.format in _ROTATED
-    hidden = x.new_empty(routing.slots, down.depth)
-    kind = _HIDDEN if is_rotated else _INTERLEAVED_HIDDEN
-    _multiply(up, *_prepare(up, x, 0), routing, activation, kind, hidden)
-    inputs = (
-        _prepare(down, hidden, routing.offsets[-1:].data_ptr()) if is_rotated else (hidden, None)
-    )
+    _prepare(up, x, tokens, None)
+    hidden = _allocate(down, x, routing.slots)
+    if down.format in _ROTATED:
+        unrotated = x.new_empty(routing.slots, down.depth)
+        _multiply(up, tokens, routing, activation, _HIDDEN, unrotated)
+        _prepare(down, unrotated, hidden, routing.offsets[-1:])
+        del unrotated
+    else:
+        _multiply(up, tokens, routing, activation, _INTERLEAVED_HIDDEN, hidden.values)
     result = x.new_empty(routing.slots, down.rows)
-    _multiply(down, *inputs, routing, activation, _PRODUCT, result)
+    _multiply(down, hidden, routing, activation, _PRODUCT, result)
     return result
 
 
-def _prepare(matrix: Matrix, inputs: Tensor, real_rows: int) -> tuple[Tensor, Tensor | None]:
-    """Returns the rows as `matrix` needs them, and their scales if it needs int8.
-
-    `real_rows` is 0, or the address of the number of rows that matter.
-    """
+def _prepare(matrix: Matrix, inputs: Tensor, prepared: _Rows, real_rows: Tensor | None) -> None:
     rows, columns = inputs.shape
     # Few rows need every thread that they can use, and many need few barriers.
-    chunks = 1 if rows <= 2048 else 3
-    scales: Tensor | None = None
-    if matrix.format in _ROTATED:
-        prepared, scales = _bytes_and_scales(inputs, rows, matrix.depth, 2)
-    else:
-        prepared = inputs.new_empty(rows, matrix.depth)
+    warp_values = 256 if rows <= 2048 else 768
     LIBRARY.call(
         "hopper_prepare", inputs.get_device(), inputs=inputs.data_ptr(),
-        prepared=prepared.data_ptr(), scales=address(scales), real_rows=real_rows,
-        format=WEIGHT_FORMATS[matrix.format].code, dtype=DTYPE_CODES[inputs.dtype], rows=rows,
-        columns=columns, threads=32 * min(16, -(-matrix.depth // (256 * chunks))),
+        prepared=prepared.values.data_ptr(), scales=address(prepared.scales),
+        real_rows=address(real_rows), format=WEIGHT_FORMATS[matrix.format].code,
+        dtype=DTYPE_CODES[inputs.dtype], rows=rows, columns=columns,
+        threads=32 * min(16, -(-matrix.depth // warp_values)),
     )  # fmt: skip
-    return prepared, scales
 
 
 def _multiply(
-    matrix: Matrix,
-    inputs: Tensor,
-    scales: Tensor | None,
-    routing: Routing,
-    activation: str,
-    kind: int,
-    result: Tensor,
+    matrix: Matrix, inputs: _Rows, routing: Routing, activation: str, kind: int, result: Tensor
 ) -> None:
     zero = 128 if matrix.format == "group4_wide" else 16  # level_zero in layout.h
     levels = bytes(level + zero for level in matrix.table).ljust(16)
     low_levels, high_levels = struct.unpack("qq", levels)
     LIBRARY.call(
-        "hopper_multiply", inputs.get_device(), inputs=inputs.data_ptr(),
-        data=matrix.data.data_ptr(), input_scales=address(scales), bias=address(matrix.bias),
+        "hopper_multiply", result.get_device(), inputs=inputs.values.data_ptr(),
+        data=matrix.data.data_ptr(), input_scales=address(inputs.scales), bias=address(matrix.bias),
         result=result.data_ptr(), table=routing.table.data_ptr(), low_levels=low_levels,
         high_levels=high_levels, format=WEIGHT_FORMATS[matrix.format].code,
         scale_type=DTYPE_CODES[matrix.scale_type], dtype=DTYPE_CODES[result.dtype], kind=kind,

@@ -7,6 +7,7 @@
 #include "kernels/base/cuda/ptx/narrow_mma.cuh"
 #include "kernels/gpu_experts/cuda/gate.cuh"
 #include "kernels/gpu_experts/cuda/instructions.cuh"
+#include "kernels/gpu_experts/cuda/launch.cuh"
 #include "kernels/gpu_moe/cuda/hopper_gemm.cuh"
 
 namespace moekit::gpu_experts {
@@ -28,11 +29,20 @@ __device__ __forceinline__ uint32_t pack_four(float a, float b, float c, float d
 constexpr int kRoundThreads = 256;
 constexpr int kRoundValues = 16;
 
-// Eight threads round a group of 128, with zeros past the row's end.
+struct RoundCall {
+  uint4 *x, *rounded;
+  float* scales;
+  Dtype dtype;
+  int tokens, columns;
+
+  void run(int, cudaStream_t stream) const;
+};
+
+// Eight threads round a group of 128, with zeros past the row's end. It runs beside the sort.
 template <typename T>
-__global__ void __launch_bounds__(kRoundThreads)
-    round_kernel(const uint4* x, uint4* rounded, float* scales, int64_t groups, int row_groups,
-                 int columns) {
+__global__ void __launch_bounds__(kRoundThreads) round_kernel(const RoundCall p) {
+  const int columns = p.columns, row_groups = ceil_div(columns, kBlock);
+  const int64_t groups = int64_t{p.tokens} * row_groups;
   constexpr int kLanes = kBlock / kRoundValues;
   const int64_t thread = int64_t{blockIdx.x} * kRoundThreads + threadIdx.x;
   const int64_t group = thread / kLanes, row = group / row_groups;
@@ -42,7 +52,7 @@ __global__ void __launch_bounds__(kRoundThreads)
 #pragma unroll
   for (int i = 0; i < kRoundValues; i += 8) {
     const bool is_real = group < groups && column + i < columns;
-    const uint4 v = is_real ? x[(row * columns + column + i) / 8] : uint4{};
+    const uint4 v = is_real ? p.x[(row * columns + column + i) / 8] : uint4{};
     const uint32_t words[] = {v.x, v.y, v.z, v.w};
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -59,8 +69,9 @@ __global__ void __launch_bounds__(kRoundThreads)
     const float* v = values + 4 * i;
     words[i] = pack_four(v[0] * inverse, v[1] * inverse, v[2] * inverse, v[3] * inverse);
   }
-  rounded[thread] = {words[0], words[1], words[2], words[3]};
-  if (thread % kLanes == 0) scales[group] = scale;
+  p.rounded[thread] = {words[0], words[1], words[2], words[3]};
+  if (thread % kLanes == 0) p.scales[group] = scale;
+  end_after_previous_kernel();
 }
 
 struct Scales {
@@ -277,22 +288,14 @@ struct Down {
   }
 };
 
-struct RoundCall {
-  uint4 *x, *rounded;
-  float* scales;
-  Dtype dtype;
-  int tokens, columns;
-
-  void run(int, cudaStream_t stream) const {
-    const int row_groups = ceil_div(columns, kBlock);
-    const int64_t groups = int64_t{tokens} * row_groups;
-    constexpr int kGroups = kRoundThreads * kRoundValues / kBlock;
-    with_half_type(dtype, [&](auto element) {
-      launch(round_kernel<decltype(element)>, (groups + kGroups - 1) / kGroups, kRoundThreads, 0,
-             stream, x, rounded, scales, groups, row_groups, columns);
-    });
-  }
-};
+void RoundCall::run(int, cudaStream_t stream) const {
+  constexpr int kGroups = kRoundThreads * kRoundValues / kBlock;
+  const int64_t groups = int64_t{tokens} * ceil_div(columns, kBlock);
+  with_half_type(dtype, [&](auto element) {
+    launch_early(round_kernel<decltype(element)>, (groups + kGroups - 1) / kGroups, kRoundThreads, 0,
+                 stream, *this);
+  });
+}
 
 struct UpCall {
   void *x, *weights, *hidden;

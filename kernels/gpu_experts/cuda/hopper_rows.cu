@@ -16,7 +16,8 @@ struct PrepareCall {
   const uint16_t* inputs;  // [rows, columns], where the columns are a multiple of 8
   uint32_t* prepared;      // [rows, depth] of int8, or for a group format of `dtype`
   RowScale* scales;
-  const int* real_rows;  // If it is not null, later rows are left out.
+  // For activations, whose later rows are left out. Null for tokens, which need not wait for the sort.
+  const int* real_rows;
   Format format;
   Dtype dtype;
   int rows, columns, threads;
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3) round_kernel(const PrepareCall
   extern __shared__ uint4 work[];
   __shared__ uint32_t by_warp[kWarp];
   __shared__ int total;
-  wait_for_previous_kernel();
+  if (p.real_rows) wait_for_previous_kernel();
   allow_next_kernel();
   const int64_t index = blockIdx.x;
   if (p.real_rows && index >= *p.real_rows) return;
@@ -72,11 +73,11 @@ __global__ void __launch_bounds__(kMaxThreads, 3) round_kernel(const PrepareCall
   if (team.thread % kWarp == 0) atomicAdd(&total, sum);
   __syncthreads();
   if (team.thread == 0) p.scales[index] = {whole.scale, total};
+  end_after_previous_kernel();
 }
 
 // A thread writes four pairs of values.
 __global__ void __launch_bounds__(kInterleaveThreads) interleave_kernel(const PrepareCall p) {
-  wait_for_previous_kernel();
   allow_next_kernel();
   const int pieces = p.depth() / 8, pairs = p.columns / 2;
   const int64_t index = int64_t{blockIdx.x} * kInterleaveThreads + threadIdx.x,
@@ -88,6 +89,7 @@ __global__ void __launch_bounds__(kInterleaveThreads) interleave_kernel(const Pr
     return pair < pairs ? from[pair] : 0;
   };
   reinterpret_cast<uint4*>(p.prepared)[index] = {read(0), read(1), read(2), read(3)};
+  end_after_previous_kernel();
 }
 
 void PrepareCall::run(int, cudaStream_t stream) const {

@@ -121,4 +121,9 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// Ends a kernel that shares no memory with the previous one, and so may run beside it.
+__device__ __forceinline__ void end_after_previous_kernel() {
+  if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) wait_for_previous_kernel();
+}
+
 }  // namespace moekit::gpu_experts
