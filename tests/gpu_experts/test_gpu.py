@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moekit.kernels import GpuExperts
-from moekit.kernels.gpu_experts.cuda import _library
+from moekit.kernels.gpu_experts.cuda import _hopper, _library, _mma
 from tests.gpu_experts import layers, suites
 
 pytestmark = pytest.mark.gpu
@@ -16,6 +16,19 @@ pytestmark = pytest.mark.gpu
 )
 class TestHopper(suites.GpuSuite):
     backend = "hopper"
+
+    @pytest.fixture(autouse=True)
+    def _no_call_is_too_short(self, monkeypatch):
+        monkeypatch.setattr(_hopper, "_has_enough_rows", lambda weights, slots: True)
+
+    @suites.each_family
+    def test_only_short_calls_go_to_the_cuda_back_end(self, stored, monkeypatch):
+        monkeypatch.undo()
+        problem, calls = self.problem(stored), []
+        monkeypatch.setattr(_mma, "forward", lambda weights, x, *_: calls.append(len(x)))
+        self.run(problem, *problem.inputs(1, 1))
+        self.check(problem, *problem.inputs(700))
+        assert calls == [1]
 
 
 class TestCuda(suites.GpuSuite):

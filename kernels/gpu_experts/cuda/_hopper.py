@@ -50,18 +50,17 @@ def declines(weights: Weights, x: Tensor) -> str | None:
     return _mma.declines(weights, x)
 
 
-def _suits(weights: Weights, expert_ids: Tensor) -> bool:
-    # Rows move 16 bytes at a time.
-    if weights.hidden_size % 8 or weights.intermediate_size % 8:
-        return False
+def _has_enough_rows(weights: Weights, slots: int) -> bool:
     fewest = _FEWEST_ROWS.get(weights.gate_up.format, _FEWEST_GROUP_ROWS)
-    return expert_ids.numel() >= fewest * weights.num_experts
+    return slots >= fewest * weights.num_experts
 
 
 def forward(
     weights: Weights, x: Tensor, expert_ids: Tensor, routing_weights: Tensor, out: Tensor
 ) -> None:
-    if not _suits(weights, expert_ids):
+    # Rows move 16 bytes at a time.
+    is_ragged = weights.hidden_size % 8 or weights.intermediate_size % 8
+    if is_ragged or not _has_enough_rows(weights, expert_ids.numel()):
         return _mma.forward(weights, x, expert_ids, routing_weights, out)
     # The tokens are prepared while the sort runs, so they must not reuse the sort's scratch memory.
     tokens = _allocate(weights.gate_up, x, len(x))

@@ -292,8 +292,8 @@ void RoundCall::run(int, cudaStream_t stream) const {
   constexpr int kGroups = kRoundThreads * kRoundValues / kBlock;
   const int64_t groups = int64_t{tokens} * ceil_div(columns, kBlock);
   with_half_type(dtype, [&](auto element) {
-    launch_early(round_kernel<decltype(element)>, (groups + kGroups - 1) / kGroups, kRoundThreads, 0,
-                 stream, *this);
+    launch_early(round_kernel<decltype(element)>, (groups + kGroups - 1) / kGroups, kRoundThreads,
+                 0, stream, *this);
   });
 }
 
@@ -308,10 +308,11 @@ struct UpCall {
   void run(int device, cudaStream_t stream) const {
     const int parts = activation == Activation::kRelu2 ? 1 : 2, blocks = ceil_div(width, kBlock);
     const CUtensorMap right = stack_map(weights, parts * experts, width, depth / 2, kBlock);
-    const Operands operands{
+    Operands operands{
         {}, right, x, depth / 2, ceil_div(parts * blocks, 2), Routing(table, slots, experts)};
     const CUtensorMap map =
         ragged_map(hidden, blocks * kBoxColumns, blocks * kBoxColumns, kWarpRows);
+    operands.read_once_rows = kTileM;
     const Scales scales{x_scales, weight_scales, blocks};
     const Gate gating{activation, {scale, gate_limit, up_limit, up_offset, gate_cap, up_cap}};
     if (parts == 2) {
@@ -334,12 +335,13 @@ struct DownCall {
   int slots, experts, depth, width;
 
   void run(int device, cudaStream_t stream) const {
-    const Operands operands{ragged_map(hidden, depth / 2, depth / 2, kGroupRows),
-                            stack_map(weights, experts, width, depth / 2, kBlock),
-                            nullptr,
-                            depth / 2,
-                            ceil_div(width, kTileN),
-                            Routing(table, slots, experts)};
+    Operands operands{ragged_map(hidden, depth / 2, depth / 2, kGroupRows),
+                      stack_map(weights, experts, width, depth / 2, kBlock),
+                      nullptr,
+                      depth / 2,
+                      ceil_div(width, kTileN),
+                      Routing(table, slots, experts)};
+    operands.read_once_rows = kTileM;
     const Scales scales{hidden_scales, weight_scales, ceil_div(width, kBlock)};
     launch_gemm<Fp8Loop>(
         device, stream,

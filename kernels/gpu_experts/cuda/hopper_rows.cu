@@ -16,7 +16,8 @@ struct PrepareCall {
   const uint16_t* inputs;  // [rows, columns], where the columns are a multiple of 8
   uint32_t* prepared;      // [rows, depth] of int8, or for a group format of `dtype`
   RowScale* scales;
-  // For activations, whose later rows are left out. Null for tokens, which need not wait for the sort.
+  // For activations, whose later rows are left out. Null for tokens, which need not wait for the
+  // sort.
   const int* real_rows;
   Format format;
   Dtype dtype;

@@ -146,7 +146,11 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pr
   }
   __syncthreads();
   if (problem.operands.cluster > 1) ptx::fence_barrier_init(), ptx::sync_cluster();
-  if constexpr (Loop::kStartsEarly) ptx::follow_previous_kernel();
+  if constexpr (Loop::kStartsEarly) {
+    if (threadIdx.x == 0) ptx::prefetch_map(problem.operands.right);
+    if (threadIdx.x == 0 && Problem::kLeft == Left::kRows) ptx::prefetch_map(problem.operands.left);
+    ptx::follow_previous_kernel();
+  }
   const int group = uniform(threadIdx.x / kGroupThreads);
   if (group == 0) {
     ptx::shrink_registers<40>();

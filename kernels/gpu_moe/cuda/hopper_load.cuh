@@ -78,7 +78,9 @@ __device__ __forceinline__ void load_quarter(const Operands& operands, const Til
   const int half = quarter / 2;
   const auto load = [&](int first_quarter, auto at) {
     const uint32_t to = stage + first_quarter * kBoxBytes;
-    if (operands.cluster == 1) {
+    if (tile.count <= operands.read_once_rows) {
+      ptx::load_box_once(to, operands.right, at, full);
+    } else if (operands.cluster == 1) {
       ptx::load_box(to, operands.right, at, full);
     } else if (half == rank(operands)) {
       ptx::load_box<true>(to, operands.right, at, full);

@@ -29,7 +29,8 @@ struct Operands {
   int left_columns;
   int n_tiles;
   Routing routing;
-  int cluster = 1;  // 2 if blocks run in pairs; `launch_gemm` decides
+  int cluster = 1;          // 2 if blocks run in pairs; `launch_gemm` decides
+  int read_once_rows = -1;  // An expert with no more rows keeps its `right` out of the L2 cache.
 };
 
 struct Tile {

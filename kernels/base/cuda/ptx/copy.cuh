@@ -112,6 +112,25 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, in
   MOEKIT_LOAD_BOX("4d", "{%3, %4, %5, %6}", "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
+// A box that is read once leaves L2 first, so that it displaces nothing that will be read again.
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void load_box_once(uint32_t to, const CUtensorMap& map, InStack at,
+                                              uint32_t barrier) {
+  MOEKIT_TMA_LOAD("3d", ".L2::cache_hint", "{%3, %4, %5}", ", %6", "r"(at.column), "r"(at.row),
+                  "r"(at.matrix), "l"(evict_first()));
+}
+
+__device__ __forceinline__ void load_box_once(uint32_t to, const CUtensorMap& map, int4 at,
+                                              uint32_t barrier) {
+  MOEKIT_TMA_LOAD("4d", ".L2::cache_hint", "{%3, %4, %5, %6}", ", %7", "r"(at.x), "r"(at.y),
+                  "r"(at.z), "r"(at.w), "l"(evict_first()));
+}
+
 __device__ __forceinline__ void store_box(uint32_t from, const CUtensorMap& map, InStack at) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];\n"
