@@ -33,8 +33,8 @@ _ROTATED = ("int8", "int4")
 # `Result` in hopper_packed.cu.
 _PRODUCT, _HIDDEN, _INTERLEAVED_HIDDEN = range(3)
 # The rows for each expert, on average, from which these kernels beat the "cuda" back end's.
-_FEWEST_ROWS = {FP8: 1, "int8": 20, "int4": 16}
-_FEWEST_GROUP_ROWS = 32
+_FEWEST_ROWS = {FP8: 8, "int8": 12, "int4": 22}
+_FEWEST_GROUP_ROWS = 36
 
 
 class _Rows(NamedTuple):

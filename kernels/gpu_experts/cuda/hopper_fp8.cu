@@ -14,6 +14,8 @@ namespace moekit::gpu_experts {
 namespace {
 
 constexpr int kBlock = 128;
+// With 256 bytes the weights stream up to 5% slower.
+constexpr auto kWeightsFetch = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 constexpr float kLargestE4m3 = 448;
 constexpr int kHalfSums = 64;  // A thread's sums in each of a tile's two blocks of weights.
 
@@ -307,7 +309,7 @@ struct UpCall {
 
   void run(int device, cudaStream_t stream) const {
     const int parts = activation == Activation::kRelu2 ? 1 : 2, blocks = ceil_div(width, kBlock);
-    const CUtensorMap right = stack_map(weights, parts * experts, width, depth / 2, kBlock);
+    const CUtensorMap right = stack_map(weights, parts * experts, width, depth / 2, kBlock, kWeightsFetch);
     Operands operands{
         {}, right, x, depth / 2, ceil_div(parts * blocks, 2), Routing(table, slots, experts)};
     const CUtensorMap map =
@@ -336,7 +338,7 @@ struct DownCall {
 
   void run(int device, cudaStream_t stream) const {
     Operands operands{ragged_map(hidden, depth / 2, depth / 2, kGroupRows),
-                      stack_map(weights, experts, width, depth / 2, kBlock),
+                      stack_map(weights, experts, width, depth / 2, kBlock, kWeightsFetch),
                       nullptr,
                       depth / 2,
                       ceil_div(width, kTileN),
