@@ -17,6 +17,7 @@ LAYERS = {
     "decoder": ["cpu_attention", "cpu_moe"],
     "gpu_decoder": ["decoder"],
     "models": ["checkpoints", "decoder", "formats", "gpu_decoder", "gpu_experts", "gpu_moe"],
+    "vllm": ["cpu_moe"],
 }
 
 # buildifier: disable=unnamed-macro

@@ -1,0 +1,48 @@
+"""The plug-in in a real vLLM. MOEKIT_VLLM_PYTHON names a Python that has vLLM and moekit."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from moekit.bench.models import divergence, real_model
+from moekit.kernels import load_model
+from tests import support
+
+PYTHON = os.getenv("MOEKIT_VLLM_PYTHON")
+pytestmark = [
+    pytest.mark.real_model,
+    pytest.mark.skipif(not PYTHON, reason="MOEKIT_VLLM_PYTHON is not set"),
+]
+
+# These keep vLLM small, on loopback, and from reporting its use.
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+@pytest.mark.parametrize(
+    ("format", "config"), [("int8", {}), ("int4", {"moekit": {"format": "int4"}})], ids=["8", "4"]
+)
+def test_granites_logits_are_load_models(format, config, tmp_path):
+    name, output = real_model.DEFAULT_MODEL, tmp_path / "logprobs.pt"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = real_model.tokenize(tokenizer, real_model.SAMPLE_TEXT)[:48]
+    options = {"quantization": "moekit", "dtype": "float32", "additional_config": config}
+    arguments = name, json.dumps(options), json.dumps(tokens.tolist()), output
+    script = Path(__file__).with_name("run_engine.py")
+    done = support.run(PYTHON, script, *arguments, env=ENVIRONMENT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    wanted = load_model(name, format)(tokens[None]).logits[0, :-1]
+    kl = divergence.by_token(wanted, torch.load(output))["kl"].mean()
+    print(f"KL from load_model: {kl:.2g}")
+    # Both round activations to 8 bits, at slightly different values. The wrong format gives 0.04.
+    assert kl < 0.004
