@@ -1,4 +1,4 @@
-"""Reads a vLLM expert layer's settings, and packs its weights. It does not import vLLM."""
+"""Reads the options and a layer's settings, and packs experts. It does not import vLLM."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +8,10 @@ import torch
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
 from moekit.kernels.formats import UNGATED
 
-FORMATS = ("int8", "int4")
-
+# The first value of each is its default.
+_OPTIONS = {"format": ("int8", "int4"), "dense_format": ("exact", "int8")}
+# Models read the weights of other layers themselves, such as routers and MLA's kv_b_proj.
+_DENSE_NAMES = frozenset({"qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"})
 _ACTIVATIONS = {
     "silu": "silu",
     "gelu": "gelu",
@@ -25,14 +27,26 @@ def refusal(what: str) -> ValueError:
     return ValueError(f"--quantization moekit does not support {what}")
 
 
-def read_format(additional_config: object) -> str:
+def read_options(additional_config: object) -> dict[str, str]:
     """From `--additional-config '{"moekit": {"format": "int4"}}'`."""
-    options = additional_config.get("moekit", {}) if isinstance(additional_config, Mapping) else {}
-    if not isinstance(options, Mapping) or options.keys() - {"format"}:
-        raise ValueError(f'the "moekit" of --additional-config takes only "format", got {options}')
-    if (format := options.get("format", FORMATS[0])) not in FORMATS:
-        raise refusal(f"the format {format!r}: choose {' or '.join(FORMATS)}")
-    return str(format)
+    given = additional_config.get("moekit", {}) if isinstance(additional_config, Mapping) else {}
+    if not isinstance(given, Mapping) or given.keys() - _OPTIONS.keys():
+        names = " and ".join(_OPTIONS)
+        raise ValueError(f'the "moekit" of --additional-config takes only {names}, got {given}')
+    options = {name: given.get(name, values[0]) for name, values in _OPTIONS.items()}
+    for name, value in options.items():
+        if value not in _OPTIONS[name]:
+            raise refusal(f"the {name} {value!r}: choose {' or '.join(_OPTIONS[name])}")
+    return options
+
+
+def dense_format(name: str, dtype: torch.dtype, asked: str) -> str | None:
+    """What the dense layer `name` is packed as, or None if vLLM keeps it."""
+    if name.rpartition(".")[2] not in _DENSE_NAMES:
+        return None
+    if asked == "exact":
+        return "bf16" if dtype is torch.bfloat16 else None
+    return asked
 
 
 def check_layer(layer: Any) -> None:

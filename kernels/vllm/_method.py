@@ -10,8 +10,13 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
 from vllm.platforms import current_platform
 
+from moekit.kernels.cpu_matmul import PackedMatrix
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
 from moekit.kernels.vllm import _layer
 
@@ -23,7 +28,7 @@ def _pool() -> CpuPool:
 
 
 class ExpertsMethod(OnlineMoEMethodBase):
-    """Its base class holds a layer's weights only until all have arrived, and then calls `process`."""
+    """Its base class holds a layer's weights only until all of them have arrived."""
 
     def __init__(self, moe: Any, format: str) -> None:
         super().__init__(moe)
@@ -58,6 +63,31 @@ class ExpertsMethod(OnlineMoEMethodBase):
         return self._experts(x, topk_ids, topk_weights)
 
 
+class _PackedDense:
+    """Multiplies by a packed copy of the weight, because torch is slow in bf16 on many CPUs."""
+
+    def __init__(self, format: str) -> None:
+        super().__init__()
+        self._format = format
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._matrix = PackedMatrix(layer.weight.data, self._format, pool=_pool())
+        # A new parameter, since an embedding may share the old one.
+        layer.weight = torch.nn.Parameter(layer.weight.data.new_empty(0), requires_grad=False)
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        y = self._matrix(x)
+        return y if bias is None else y.add_(bias)
+
+
+class LinearMethod(_PackedDense, UnquantizedLinearMethod):
+    pass
+
+
+class HeadMethod(_PackedDense, UnquantizedEmbeddingMethod):
+    pass
+
+
 @register_quantization_config("moekit")
 class Config(QuantizationConfig):
     def __init__(self) -> None:
@@ -85,8 +115,12 @@ class Config(QuantizationConfig):
         raise _layer.refusal("quantised checkpoints or packed folders: give the original model")
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        config = get_current_vllm_config()
+        options = _layer.read_options(config.additional_config)
         if isinstance(layer, RoutedExperts):
             _layer.check_layer(layer)
-            format = _layer.read_format(get_current_vllm_config().additional_config)
-            return ExpertsMethod(layer.moe_config, format)
-        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+            return ExpertsMethod(layer.moe_config, options["format"])
+        format = _layer.dense_format(prefix, config.model_config.dtype, options["dense_format"])
+        if isinstance(layer, LinearBase):
+            return LinearMethod(format) if format else UnquantizedLinearMethod()
+        return HeadMethod(format) if format and isinstance(layer, ParallelLMHead) else None

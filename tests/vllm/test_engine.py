@@ -30,19 +30,20 @@ ENVIRONMENT = {
 
 
 @pytest.mark.parametrize(
-    ("format", "config"), [("int8", {}), ("int4", {"moekit": {"format": "int4"}})], ids=["8", "4"]
+    "formats", [{}, {"format": "int4", "dense_format": "int8"}], ids=["default", "int4"]
 )
-def test_granites_logits_are_load_models(format, config, tmp_path):
+def test_granites_logits_are_load_models(formats, tmp_path):
     name, output = real_model.DEFAULT_MODEL, tmp_path / "logprobs.pt"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = real_model.tokenize(tokenizer, real_model.SAMPLE_TEXT)[:48]
-    options = {"quantization": "moekit", "dtype": "float32", "additional_config": config}
+    options = {"quantization": "moekit", "additional_config": {"moekit": formats}}
     arguments = name, json.dumps(options), json.dumps(tokens.tolist()), output
     script = Path(__file__).with_name("run_engine.py")
     done = support.run(PYTHON, script, *arguments, env=ENVIRONMENT)
     assert done.returncode == 0, done.stdout + done.stderr
-    wanted = load_model(name, format)(tokens[None]).logits[0, :-1]
+    wanted = load_model(name, **formats)(tokens[None]).logits[0, :-1]
     kl = divergence.by_token(wanted, torch.load(output))["kl"].mean()
     print(f"KL from load_model: {kl:.2g}")
-    # Both round activations to 8 bits, at slightly different values. The wrong format gives 0.04.
-    assert kl < 0.004
+    # vLLM computes in bf16, for which `bench model` allows 0.005, and the two round their 8-bit
+    # activations differently, which costs as much again. The wrong format would give 0.04.
+    assert kl < 0.01

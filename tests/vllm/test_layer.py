@@ -48,7 +48,10 @@ def gpt_oss(h):
     ("options", "function"),
     [
         ({}, halves(lambda g, u: functional.silu(g) * u)),
-        ({"swiglu_limit": 1.0}, halves(lambda g, u: functional.silu(g.clamp(max=1)) * u.clamp(-1, 1))),
+        (
+            {"swiglu_limit": 1.0},
+            halves(lambda g, u: functional.silu(g.clamp(max=1)) * u.clamp(-1, 1)),
+        ),
         ({"activation": "gelu"}, halves(lambda g, u: functional.gelu(g) * u)),
         ({"activation": "relu2_no_mul"}, lambda h: h.relu().square()),
         ({"activation": "swigluoai"}, gpt_oss),
@@ -82,13 +85,20 @@ def test_what_it_cannot_do_is_refused_by_name(options, named):
         _layer.check_layer(stand_in(**options))
 
 
-def test_the_format_comes_from_the_additional_config():
-    assert _layer.read_format({"another plug-in": 1}) == "int8"
-    assert _layer.read_format({"moekit": {"format": "int4"}}) == "int4"
+def test_the_formats_come_from_the_additional_config():
+    assert _layer.read_options({"other": 1}) == {"format": "int8", "dense_format": "exact"}
+    assert _layer.read_options({"moekit": {"format": "int4"}})["format"] == "int4"
     with pytest.raises(ValueError, match="'fp8': choose int8 or int4"):
-        _layer.read_format({"moekit": {"format": "fp8"}})
-    with pytest.raises(ValueError, match='takes only "format"'):
-        _layer.read_format({"moekit": {"fromat": "int4"}})
+        _layer.read_options({"moekit": {"format": "fp8"}})
+    with pytest.raises(ValueError, match="takes only format and dense_format"):
+        _layer.read_options({"moekit": {"fromat": "int4"}})
+
+
+def test_exact_dense_layers_are_packed_only_if_that_loses_nothing():
+    assert _layer.dense_format("model.layers.0.o_proj", torch.bfloat16, "exact") == "bf16"
+    assert _layer.dense_format("model.layers.0.o_proj", torch.float16, "exact") is None
+    assert _layer.dense_format("lm_head", torch.float16, "int8") == "int8"
+    assert _layer.dense_format("model.layers.0.mlp.gate", torch.bfloat16, "int8") is None
 
 
 def test_the_entry_point_names_the_function():
