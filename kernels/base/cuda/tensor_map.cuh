@@ -38,7 +38,7 @@ inline CUtensorMap encode_map(const void* data, int rank, const cuuint64_t* size
 
 // A stack of matrices. Its coordinates are (column, row, matrix).
 inline CUtensorMap stack_map(const void* data, int matrices, int rows, int columns, int box_rows,
- CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
+                             CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(matrices)};
   const cuuint64_t strides[] = {2 * sizes[0], 2 * sizes[0] * sizes[1]};
   const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows), 1};

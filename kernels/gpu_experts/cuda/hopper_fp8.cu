@@ -309,7 +309,8 @@ struct UpCall {
 
   void run(int device, cudaStream_t stream) const {
     const int parts = activation == Activation::kRelu2 ? 1 : 2, blocks = ceil_div(width, kBlock);
-    const CUtensorMap right = stack_map(weights, parts * experts, width, depth / 2, kBlock, kWeightsFetch);
+    const CUtensorMap right =
+        stack_map(weights, parts * experts, width, depth / 2, kBlock, kWeightsFetch);
     Operands operands{
         {}, right, x, depth / 2, ceil_div(parts * blocks, 2), Routing(table, slots, experts)};
     const CUtensorMap map =

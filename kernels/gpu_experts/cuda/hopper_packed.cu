@@ -143,7 +143,8 @@ void launch_with(int device, cudaStream_t stream, Problem& problem, int depth, i
   const cuuint64_t strides[] = {kLineBytes, cuuint64_t(problem.strip_bytes),
                                 cuuint64_t(problem.expert_bytes)};
   const cuuint32_t box[] = {kBoxColumns, Codec::kLines, kTileStrips, 1};
-  problem.operands.right = encode_map(problem.data + head_bytes, 4, sizes, strides, box, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+  problem.operands.right = encode_map(problem.data + head_bytes, 4, sizes, strides, box,
+                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
   problem.operands.left_columns = depth * sizeof(typename Codec::Element) / 2;
   problem.operands.read_once_rows = kTileTokens;
   problem.steps = ceil_div(problem.operands.left_columns, kTileK);
