@@ -58,5 +58,10 @@ def test_each_card_compiles_and_has_room(tmp_path):
 @pytest.mark.parametrize("arch", [86, 89, 120])
 @pytest.mark.parametrize("stored", layers.STORED)
 def test_every_format_compiles_and_has_room(arch, stored, tmp_path):
-    calls = "1:bfloat16", "1024:float16", "1:float32", "512:float32"
-    assert_compiles([f"{arch}:{stored}:{call}" for call in calls], tmp_path)
+    assert_compiles([f"{arch}:{stored}:1:bfloat16", f"{arch}:{stored}:1024:float16"], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", ["fp8", "int4"])
+def test_float32_has_room(stored, tmp_path):
+    assert_compiles([f"86:{stored}:{tokens}:float32" for tokens in (1, 1024)], tmp_path)

@@ -43,7 +43,8 @@ def _prepare(rows: Tensor, layout: Layout, run: int | None, sort: _Sort = _NO_SO
         (count, sort.slots, sort.experts),
         (layout, width, steps, run, group, sort.BM, 512 if sort.slots <= 512 else 2048),
         warps=4,
-        stages=1 if group == 1 else 3,
+        # Staging the blocks of a long row would take more than 99 KB.
+        stages=3 if group > 1 and steps <= 32 else 1,
     )
     return prepared
 
