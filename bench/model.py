@@ -54,7 +54,8 @@ _BUILD = flags.DEFINE_bool("build_llama_cpp", False, "Download and build llama.c
 _LLAMA_CPP_INT4 = flags.DEFINE_enum(
     "llama_cpp_int4", "Q4_0", ["Q4_0", "Q4_K_M"], "llama.cpp's file beside int4."
 )
-_PROMPT = flags.DEFINE_list("prompt_tokens", "512", "The lengths of the prompts to prefill.")
+_PROMPT = flags.DEFINE_integer("prompt_tokens", 512, "Tokens to prefill.", lower_bound=1)
+_PROMPTS = flags.DEFINE_list("prompts", "", "Several values of --prompt_tokens.")
 _DECODE = flags.DEFINE_integer("decode_tokens", 32, "Tokens to decode.", lower_bound=1)
 _DECODE_CONTEXT = flags.DEFINE_integer(
     "decode_context", 128, "Tokens before the decoded ones.", lower_bound=0
@@ -105,6 +106,8 @@ def _refuse_conflicts() -> None:
         raise _cli.UsageError("--layers needs --shape")
     if _DEPTH.value and _given("decode_context"):
         raise _cli.UsageError("give either --depth or --decode_context")
+    if _PROMPTS.value and _given("prompt_tokens"):
+        raise _cli.UsageError("give either --prompts or --prompt_tokens")
     for name in ("dense_format", "isa", "quality_tokens") if _on_gpu() else ():
         if _given(name):
             raise _cli.UsageError(f"--{name} is for the CPU: leave it out with --device=cuda")
@@ -149,13 +152,17 @@ def _subject() -> "Subject":
     return Checkpoint(_MODEL.value, _GGUF.value, text, _llama_cpp_types())
 
 
+def _prompts() -> list[int]:
+    return options.integers(_PROMPTS) or [_PROMPT.value]
+
+
 def _judged_tokens() -> int:
     return _SEQUENCE_TOKENS if _on_gpu() else _QUALITY.value
 
 
 def _references(subject: "Subject", depths: list[int], batches: list[int]) -> dict[Case, Reference]:
     """Each case, beginning with prefill."""
-    text, judged, prompts = subject.text(), _judged_tokens(), options.integers(_PROMPT)
+    text, judged, prompts = subject.text(), _judged_tokens(), _prompts()
     if judged > _SEQUENCE_TOKENS and judged % _SEQUENCE_TOKENS:
         raise _cli.UsageError(f"{judged} tokens do not fill whole sequences of {_SEQUENCE_TOKENS}")
     if len(text) < (needed := max(judged, *prompts)):
@@ -232,7 +239,7 @@ def _run(models: Models, runner: Runner) -> None:
         display.note(f"{step} after {time.perf_counter() - started:.0f} s")
 
     subject = _subject()
-    prompt = max(options.integers(_PROMPT))
+    prompt = max(_prompts())
     tokens = memory.Tokens(_judged_tokens(), prompt, max(depths), _DECODE.value, max(batches))
     needed = memory.require_for_moekit(subject, [model.format for model in ours], tokens)
     for model in stock.copy():

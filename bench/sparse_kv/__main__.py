@@ -37,7 +37,7 @@ _DTYPE = flags.DEFINE_enum("dtype", "fp16", list(DTYPES), "The sweep's element t
 _HEADS = flags.DEFINE_list("heads", "16,128", "Query heads of the attention.")
 _PEERS = flags.DEFINE_list(
     "peers",
-    "eager,compiled,flashmla",
+    "eager,compiled",
     "torch eager or compiled, flashmla, moekit's portable triton kernel, or none.",
 )
 _VLLM = flags.DEFINE_string("vllm", None, vllm_files.HELP)
