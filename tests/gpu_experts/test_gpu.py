@@ -34,6 +34,13 @@ class TestHopper(suites.GpuSuite):
 class TestCuda(suites.GpuSuite):
     backend = "cuda"
 
+    @suites.each_family
+    def test_few_slots_among_many_experts(self, stored):
+        """Two tokens take the kernel for one, and 256 are the most that need no sort."""
+        problem = self.problem(stored, 70, 192, 64, biases=True)
+        for tokens in 2, 3, 256, 257:
+            self.check(problem, *problem.inputs(tokens, 8, holes=True))
+
     def test_fp8_with_16_bit_tokens(self, monkeypatch):
         """Only GPUs whose `mma.sync` multiplies e4m3 at full rate round tokens to it."""
         monkeypatch.setattr(_library, "has_fp8_mma", lambda device: False)
