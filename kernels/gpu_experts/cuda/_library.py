@@ -25,14 +25,14 @@ class _Matrix(ctypes.Structure):
 
 LIBRARY = Library(
     PATH,
-    sizes=fields(ints="format columns record work stage arch"),
+    sizes=fields(ints="format columns record work arch"),
     prepare=fields("input expert_ids records",
         ints="dtype format rows columns stride id_bytes experts threads"),
     combine=fields("rows expert_ids weights out",
         ints="dtype weights_dtype id_bytes tokens top_k experts columns stride"),
     decode=[("matrix", _Matrix), *fields("input expert_ids weights output",
         ints="input_dtype weights_dtype output_dtype activation id_bytes tokens top_k experts "
-        "stride teams team_warps splits stages", floats=_CUSTOM)],
+        "stride teams team_warps splits", floats=_CUSTOM)],
     tiled=[("matrix", _Matrix), *fields("records expert_ids table output",
         ints="activation is_activated id_bytes slots slots_per_record experts tile_tokens",
         floats=_CUSTOM)],
@@ -59,13 +59,12 @@ def matrix_bytes(m: Matrix, format: str) -> bytes:
 class RowSizes(NamedTuple):
     record: int  # The bytes of a row that has been rounded for a format.
     work: int  # The shared memory that rounding it takes.
-    stage: int  # That of one warp's step of weights in decode.cu.
 
 
 @functools.cache
 def row_sizes(format: str, columns: int, device: int) -> RowSizes:
     sizes = LIBRARY.query("sizes", device, format=FORMAT_CODES[format], columns=columns)
-    return RowSizes(sizes.record, sizes.work, sizes.stage)
+    return RowSizes(sizes.record, sizes.work)
 
 
 @functools.cache

@@ -8,21 +8,20 @@ from torch import Tensor
 
 from moekit.kernels.base.cuda.library import address
 from moekit.kernels.formats import DTYPE_CODES, FP8
-from moekit.kernels.gpu_experts._weights import DEPTH_STEP, STRIP_ROWS, Matrix, Weights
+from moekit.kernels.gpu_experts._weights import STRIP_ROWS, Matrix, Weights
 from moekit.kernels.gpu_experts.cuda import _library
 from moekit.kernels.gpu_experts.cuda._library import FORMAT_CODES, LIBRARY, matrix_bytes, row_sizes
 from moekit.kernels.gpu_moe.shared import activation_fields, sort
 
 # As in launch.cuh, decode.cu and tiled.cu.
 _MAX_SHARED_BYTES = 96 * 1024
-_MAX_WARPS, _MAX_STAGES = 16, 6
+_MAX_WARPS = 16
 _NARROW_TILE, _WIDE_TILE = 32, 128
 _MAX_UNSORTED_SLOTS = 2048
 
 # The rest were measured on an H200.
 _MAX_DECODE_SLOTS = 16
-# Of gate and up. They leave registers for a block of down.
-_FIRST_WARPS = 12
+_MAX_DECODE_STRIPS = 6  # In a block of gate and up.
 # The rows for each expert, on average, above which wide tiles are faster.
 _MAX_NARROW_ROWS = 40
 # Above this many rows, `prepare` has blocks enough, and each is smaller.
@@ -34,7 +33,6 @@ class _Block(NamedTuple):
 
     teams: int
     team_warps: int
-    stages: int
     splits: int
 
 
@@ -78,22 +76,16 @@ def _decode_blocks(weights: Weights, ids: Tensor) -> tuple[_Block, _Block] | Non
     # It reads an expert again for each of its slots.
     if slots > _MAX_DECODE_SLOTS or (tokens > 1 and 4 * slots > weights.num_experts):
         return None
-
-    def block(m: Matrix, teams: int, warps: int, records: int, splits: int) -> _Block:
-        sizes, team_warps = row_sizes(m.format, m.columns, device), max(1, warps // teams)
-        room = _MAX_SHARED_BYTES - records * (sizes.record + sizes.work)
-        needed = -(-m.depth // (DEPTH_STEP * team_warps * splits))
-        stages = min(_MAX_STAGES, needed, room // (teams * team_warps * sizes.stage))
-        return _Block(teams, team_warps, stages if stages >= min(2, needed) else 0, splits)
-
     gate_up, down = weights.gate_up, weights.down
-    first = block(
-        gate_up, min(_FIRST_WARPS // 2, -(-slots * gate_up.strips // processors)), _MAX_WARPS, 1, 1
-    )
-    second = block(
-        down, top_k, _MAX_WARPS, top_k, 2 if 2 * tokens * down.strips <= processors else 1
-    )
-    return (first, second) if first.stages and second.stages else None
+    # More blocks would each round the input again, and tiled.cu would have enough.
+    if tokens * down.strips > processors:
+        return None
+    for m, records in (gate_up, 1), (down, top_k):
+        if records * sum(row_sizes(m.format, m.columns, device)) > _MAX_SHARED_BYTES:
+            return None
+    teams = min(_MAX_DECODE_STRIPS, -(-slots * gate_up.strips // processors))
+    splits = 2 if 2 * tokens * down.strips <= processors else 1
+    return _Block(teams, _MAX_WARPS // teams, 1), _Block(top_k, _MAX_WARPS // top_k, splits)
 
 
 def _decode(

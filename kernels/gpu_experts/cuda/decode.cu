@@ -29,7 +29,7 @@ struct DecodeCall {
   void* output;   // [slots, stride] for gate and up, and [tokens, rows] for down
   Dtype input_dtype, weights_dtype, output_dtype;
   Activation activation;
-  int id_bytes, tokens, top_k, experts, stride, teams, team_warps, splits, stages;
+  int id_bytes, tokens, top_k, experts, stride, teams, team_warps, splits;
   float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
 
   void run(int, cudaStream_t stream) const;
@@ -185,7 +185,7 @@ void DecodeCall::run(int, cudaStream_t stream) const {
 
 MOEKIT_EXPORT_EXPANDED(decode, DecodeCall, MOEKIT_MATRIX_FIELDS(matrix), input, expert_ids, weights,
                        output, input_dtype, weights_dtype, output_dtype, activation, id_bytes,
-                       tokens, top_k, experts, stride, teams, team_warps, splits, stages, scale,
-                       gate_limit, up_limit, up_offset, gate_cap, up_cap)
+                       tokens, top_k, experts, stride, teams, team_warps, splits, scale, gate_limit,
+                       up_limit, up_offset, gate_cap, up_cap)
 
 }  // namespace moekit::gpu_experts

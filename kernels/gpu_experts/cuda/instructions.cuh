@@ -51,21 +51,11 @@ __device__ __forceinline__ uint32_t pack_e4m3(float low, float high) {
   return pair;
 }
 
-// Data that is read once leaves L2 first, so that it displaces no tokens.
-template <bool kIsReadOnce>
-__device__ __forceinline__ uint64_t cache_policy() {
-  uint64_t policy;
-  if constexpr (kIsReadOnce) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  if constexpr (!kIsReadOnce)
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
-// These start a copy to shared memory under a predicate, which costs less than a branch.
-#define MOEKIT_COPY_IF(instruction, ...)                                         \
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p " instruction ";\n}" \
-               :                                                                 \
-               : "r"(to), "l"(from), "r"(int{wanted}), ##__VA_ARGS__             \
+// These start a copy to shared memory under a predicate, which costs less than a branch. They take
+// no cache policy: where part of `to` is uniform, ptxas 13.0 makes that an illegal instruction.
+#define MOEKIT_COPY_IF(instruction)                                                         \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p " instruction ";\n}" ::"r"(to), \
+               "l"(from), "r"(int{wanted})                                                  \
                : "memory")
 
 __device__ __forceinline__ void copy_4_if(bool wanted, uint32_t to, const void* from) {
@@ -76,18 +66,11 @@ __device__ __forceinline__ void copy_8_if(bool wanted, uint32_t to, const void* 
   MOEKIT_COPY_IF("cp.async.ca.shared.global [%0], [%1], 8");
 }
 
-__device__ __forceinline__ void copy_16_if(bool wanted, uint32_t to, const void* from) {
-  MOEKIT_COPY_IF("cp.async.cg.shared.global [%0], [%1], 16");
-}
-
 // `kPrefetch` also brings the 256 bytes around them to L2.
-template <bool kPrefetch>
-__device__ __forceinline__ void copy_16_if(bool wanted, uint32_t to, const void* from,
-                                           uint64_t policy) {
-#define MOEKIT_COPY_WITH(hint) \
-  MOEKIT_COPY_IF("cp.async.cg.shared.global.L2::cache_hint" hint " [%0], [%1], 16, %3", "l"(policy))
-  if constexpr (kPrefetch) MOEKIT_COPY_WITH(".L2::256B");
-  if constexpr (!kPrefetch) MOEKIT_COPY_WITH("");
+template <bool kPrefetch = false>
+__device__ __forceinline__ void copy_16_if(bool wanted, uint32_t to, const void* from) {
+  if constexpr (kPrefetch) MOEKIT_COPY_IF("cp.async.cg.shared.global.L2::256B [%0], [%1], 16");
+  if constexpr (!kPrefetch) MOEKIT_COPY_IF("cp.async.cg.shared.global [%0], [%1], 16");
 }
 
 // Keeps an address in registers, where the compiler would work it out again in each iteration.

@@ -20,14 +20,14 @@ constexpr int kMaxUnsortedSlots = 2048;
 struct Narrow {
   static constexpr int kWarps = 4, kTokens = 32, kStageSteps = 2, kTokenUnit = 8, kBlocks = 4;
   static constexpr int kMaxStages = 3;
-  static constexpr bool kReadsOnce = true;
+  static constexpr bool kIsNarrow = true;
 };
 
 // For when the products take the time.
 struct Wide {
   static constexpr int kWarps = 8, kTokens = 128, kStageSteps = 1, kTokenUnit = 32, kBlocks = 1;
   static constexpr int kMaxStages = 4;
-  static constexpr bool kReadsOnce = false;
+  static constexpr bool kIsNarrow = false;
 };
 
 // Where the parts of a stage lie in shared memory. Each is an array by step, but for fp8's rows.
@@ -45,7 +45,7 @@ struct Stage {
   static constexpr int kBytes = kHeads + Tile::kWarps * kSteps * kHead;
   // With three of fp8's large stages, fewer narrow blocks would share a multiprocessor.
   static constexpr int kCount =
-      std::min(F::kByRows && Tile::kReadsOnce ? 2 : Tile::kMaxStages, 97 * 1024 / kBytes);
+      std::min(F::kByRows && Tile::kIsNarrow ? 2 : Tile::kMaxStages, 97 * 1024 / kBytes);
 
   // Of a lane's first piece in its warp's lines. Two steps of an fp8 row stay side by side.
   static __device__ int piece(int step, int quad, int part) {
@@ -178,7 +178,6 @@ struct TileProduct {
   // Each of these starts the copies for the steps from `first` on, to the stage at an offset.
   __device__ __forceinline__ void copy_weights(uint32_t first, int stage) const {
     const uint32_t to = ptx::shared_address(ring) + stage;
-    const uint64_t policy = cache_policy<Tile::kReadsOnce>();
     const int left = p.m.steps - first;
 #pragma unroll
     for (int j = 0; j < S::kSteps * F::kLoads; ++j) {
@@ -187,7 +186,7 @@ struct TileProduct {
       // fp8 has an even number of steps, and `at` is the half of its rows.
       const uint8_t* from = F::kByRows ? (at ? second : cursor).piece(first + copy_step, i)
                                        : cursor.piece(first, 0) + j * kPieceBytes;
-      copy_16_if<!F::kByRows>(left > (F::kByRows ? 0 : at), to + own_lines + place, from, policy);
+      copy_16_if<!F::kByRows>(left > (F::kByRows ? 0 : at), to + own_lines + place, from);
     }
     if constexpr (F::kByRows) {
       copy_4_if(left > 0 && part == 0, to + own_heads + lane, head + first / 2 * sizeof(float));
@@ -196,7 +195,7 @@ struct TileProduct {
       const uint32_t stride = is_extra ? p.m.extras_stride : F::kHeadBytes;
       copy_16_if<true>(left > head_step && head_step < S::kSteps && head_byte < S::kHead,
                        to + own_heads + head_step * S::kHead + head_byte,
-                       head + uint64_t{index} * stride, policy);
+                       head + uint64_t{index} * stride);
     }
   }
 
@@ -341,12 +340,12 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocks)
   extern __shared__ __align__(128) uint8_t ring[];
   __shared__ Codebook book;
   __shared__ int slots[Tile::kTokens];
-  __shared__ uint16_t listed[Tile::kReadsOnce ? kMaxUnsortedSlots : 1];
+  __shared__ uint16_t listed[Tile::kIsNarrow ? kMaxUnsortedSlots : 1];
   __shared__ RowTrailer trailers[Tile::kTokens];
   allow_next_kernel();
   const int blocks = ceil_div(p.m.strips, Tile::kWarps), index = blockIdx.x / blocks;
   const int strip = blockIdx.x % blocks * Tile::kWarps + threadIdx.x / kWarp;
-  const bool is_sorted = !Tile::kReadsOnce || p.table;
+  const bool is_sorted = !Tile::kIsNarrow || p.table;
   const Share share =
       is_sorted ? list_sorted<Tile::kTokens>(p.routing, index, slots)
                 : list_unsorted({p.expert_ids, p.id_bytes, p.experts}, p.slots, index, listed);

@@ -129,14 +129,13 @@ void CombineCall::run(int, cudaStream_t stream) const {
 // The bytes that a row needs, and the architecture of the code that the GPU runs. This loads a
 // kernel, which fails if the driver is too old or the library has no code for the GPU.
 struct SizesCall {
-  int format, columns, record, work, stage, arch;
+  int format, columns, record, work, arch;
 
   void run(int, cudaStream_t) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, combine_kernel));
     arch = attributes.ptxVersion;
     with_format(format, [&](auto tag) {
-      stage = kWarpStageBytes<decltype(tag)>;
       record = record_bytes<decltype(tag)>(depth_of(format, columns));
       work = work_bytes<decltype(tag)>(depth_of(format, columns));
     });
@@ -145,7 +144,7 @@ struct SizesCall {
 
 }  // namespace
 
-MOEKIT_EXPORT(sizes, SizesCall, format, columns, record, work, stage, arch)
+MOEKIT_EXPORT(sizes, SizesCall, format, columns, record, work, arch)
 MOEKIT_EXPORT(prepare, PrepareCall, input, expert_ids, records, dtype, format, rows, columns,
               stride, id_bytes, experts, threads)
 MOEKIT_EXPORT(combine, CombineCall, rows, expert_ids, weights, out, dtype, weights_dtype, id_bytes,
