@@ -16,6 +16,8 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "chat": Command("tools.chat", "talk with a model in the terminal"),
+    "serve": Command("tools.serve", "serve a model over OpenAI's API"),
     "bench cpu_moe": Command("bench.cpu_moe", "time the CPU expert layer"),
     "bench gpu_moe": Command("bench.gpu_moe", "time the GPU MoE layer"),
     "bench sparse_kv": Command("bench.sparse_kv", "time selected-block gather and attention"),

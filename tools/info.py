@@ -12,18 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from absl import flags
 
 import moekit
 from moekit import _cli
 from moekit._machine import usable_cpus
 from moekit.kernels import cpu_moe
 from moekit.kernels.cpu_moe import tuning
+from moekit.tools import _model_flags
 
-_CONTEXT = flags.DEFINE_integer("context", 8192, "The tokens to have room for.", lower_bound=1)
-_GGUF_FILE = flags.DEFINE_string("gguf_file", None, "A GGUF file to take the weights from.")
-_REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit on the hub.")
-_THREADS = flags.DEFINE_integer("threads", None, "Default: every usable core.", lower_bound=1)
+_MODEL = _model_flags.define_for_reading()
+_CONTEXT = _model_flags.define_context(8192)
 
 
 def _version(package: str) -> str:
@@ -56,10 +54,10 @@ def _show_model(name: str) -> None:
         from moekit.kernels.models import read_outline
         from moekit.tools._model_info import describe
 
-        outline = read_outline(name, _GGUF_FILE.value, _REVISION.value)
+        outline = read_outline(name, _MODEL["gguf_file"].value, _MODEL["revision"].value)
     except (ImportError, ValueError) as error:
         raise _cli.UsageError(str(error)) from error
-    for line in describe(name, outline, _CONTEXT.value, cpu_moe.CpuPool(_THREADS.value)):
+    for line in describe(name, outline, _CONTEXT.value, cpu_moe.CpuPool(_MODEL["threads"].value)):
         print(line)
 
 

@@ -13,21 +13,9 @@ from pathlib import Path
 from absl import flags
 
 from moekit import _cli
-from moekit.kernels.formats import DENSE_FORMATS, FLOAT_PACKED_FORMATS
+from moekit.tools import _model_flags
 
-_FORMAT = flags.DEFINE_enum(
-    "format",
-    "int8",
-    FLOAT_PACKED_FORMATS,
-    "What the experts become. Four-bit groups keep their stored values unless this is bf16.",
-)
-_DENSE_FORMAT = flags.DEFINE_enum(
-    "dense_format",
-    None,
-    DENSE_FORMATS,
-    "What attention's projections, shared experts, dense MLPs and the head become. By default they "
-    "stay exact.",
-)
+_MODEL = _model_flags.define_for_packing()
 _CALIBRATION_TEXT = flags.DEFINE_string(
     "calibration_text",
     None,
@@ -37,10 +25,6 @@ _CALIBRATION_TEXT = flags.DEFINE_string(
 _CALIBRATION_TOKENS = flags.DEFINE_integer(
     "calibration_tokens", None, "The most tokens to take from that text. By default 8192."
 )
-_ADAPTER = flags.DEFINE_string("adapter", None, "A peft LoRA to merge before quantising.")
-_GGUF_FILE = flags.DEFINE_string("gguf_file", None, "A GGUF file to take the weights from.")
-_REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit on the hub.")
-_THREADS = flags.DEFINE_integer("threads", None, "Threads that quantise.", lower_bound=1)
 
 
 def main(argv: list[str]) -> None:
@@ -54,19 +38,17 @@ def main(argv: list[str]) -> None:
         raise _cli.UsageError(str(error)) from error
     # As an exception, so that the half-written folder is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    source = {"gguf_file": _GGUF_FILE.value, "revision": _REVISION.value}
-    source["adapter"] = _ADAPTER.value
+    options = _model_flags.values(_MODEL)
+    threads = options.pop("threads")
     try:
-        pool = CpuPool(_THREADS.value) if _THREADS.value else None
+        pool = CpuPool(threads) if threads else None
         formats = pack_model(
             model,
             destination,
-            _FORMAT.value,
-            dense_format=_DENSE_FORMAT.value,
             calibration_text=_CALIBRATION_TEXT.value,
             calibration_tokens=_CALIBRATION_TOKENS.value,
             pool=pool,
-            **source,
+            **options,
         )
     except (ValueError, MemoryError) as error:
         raise _cli.UsageError(str(error) or "out of memory") from error

@@ -12,7 +12,13 @@ from moekit.kernels.checkpoints._layers import (
     unstack,
     warn_of_growth,
 )
-from moekit.kernels.checkpoints._packed import PackedFolder, check_destination, write_packed
+from moekit.kernels.checkpoints._packed import (
+    FIRST_DENSE_FILE,
+    QUANT_METHOD,
+    PackedFolder,
+    check_destination,
+    write_packed,
+)
 from moekit.kernels.checkpoints._packed_dense import PackedDense, PackedDenseWriter
 from moekit.kernels.checkpoints._stored import CheckpointError, read_header, read_json, tensor_error
 from moekit.kernels.checkpoints._weights import Rearranged, Weight
@@ -21,7 +27,9 @@ if TYPE_CHECKING:
     from moekit.kernels.checkpoints._gguf import GgufFile
 
 __all__ = [
+    "FIRST_DENSE_FILE",
     "MANIFEST",
+    "QUANT_METHOD",
     "SMALL_FILES",
     "CheckpointError",
     "Files",

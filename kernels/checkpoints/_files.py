@@ -50,6 +50,7 @@ class Files:
                 if not isinstance(value := owner.get(key), dict | None):
                     path = self.folder / "config.json"
                     raise CheckpointError(f"{path}: {key} must be a JSON object, got {value!r}")
+        config.pop("transformers_weights", None)  # A packed folder's is for `from_pretrained`.
         inner = (config.get("text_config") or {}).pop("quantization_config", None)
         return config, config.pop("quantization_config", None) or inner or {}
 

@@ -3,7 +3,7 @@
 moekit.json                  the format, its version, the lists of files and their checksums
 dense-NNNNN.safetensors      all but the experts' matrices, under the checkpoint's names
 experts-NNNNN.safetensors    one `CpuExperts.save` file for each expert layer, in the model's order
-config.json, tokenizer ...   as in the checkpoint
+config.json, tokenizer ...   as in the checkpoint, but that config.json names moekit's quantizer
 
 Version 2 may hold packed dense layers: see _packed_dense.py.
 """
@@ -33,6 +33,14 @@ from moekit.kernels.formats import FP8, layer_formats
 from moekit.kernels.formats.group4 import MATRIX_TYPES
 from moekit.kernels.gpu_experts import GpuExperts
 
+QUANT_METHOD = "moekit"
+FIRST_DENSE_FILE = "dense-00000.safetensors"
+# transformers only warns of a quantizer that it does not know. It then looks for this file, which
+# does not exist, so that its error says what to do. The quantizer puts a real name in its place.
+_FOR_TRANSFORMERS = {
+    "quantization_config": {"quant_method": QUANT_METHOD},
+    "transformers_weights": "import moekit.kernels.models to open this model.safetensors",
+}
 _FORMAT = "moekit-model"
 _VERSION = 2  # Version 1 has no checksums.
 _COPIED_SHARE = 0.8
@@ -225,7 +233,8 @@ def _copy_small_files(source: Files, folder: Path) -> None:
     for path in {path for pattern in SMALL_FILES for path in source.folder.glob(pattern)}:
         if path.is_file() and not path.name.endswith(".index.json") and path.name != MANIFEST:
             shutil.copyfile(path, folder / path.name)
-    (folder / "config.json").write_text(json.dumps(source.read_config()[0], indent=2) + "\n")
+    config = source.read_config()[0] | _FOR_TRANSFORMERS
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _write_shard(shard: dict[str, torch.Tensor], folder: Path, index: int) -> str:

@@ -79,11 +79,7 @@ def open_checkpoint(
     before_download: Callable[[Files, Any], object] = lambda files, skeleton: None,
 ) -> Checkpoint:
     """`before_download` may refuse a model on the hub, given its small files and its skeleton."""
-    files, gguf_file = find_files(name_or_dir, gguf_file, revision)
-    gguf = None
-    if gguf_file is not None and not _has_config(files):
-        gguf = checkpoints.open_gguf(files, os.fspath(gguf_file))
-        files = describe(files.name, gguf.first_part, gguf.shapes())
+    files, gguf_file, gguf = find_described_files(name_or_dir, gguf_file, revision)
     skeleton = read_skeleton(files)
     geometries = expert_layers(skeleton)
     if files.on_hub:
@@ -160,6 +156,18 @@ def find_files(
         gguf_file = Path(name).expanduser().absolute()
         name = str(gguf_file.parent)
     return Files.find(name, revision), gguf_file
+
+
+def find_described_files(
+    name_or_dir: PathLike, gguf_file: PathLike | None, revision: str | None
+) -> tuple[Files, PathLike | None, Any]:
+    """As `find_files`, with the open GGUF file if the configuration had to be read from it."""
+    files, gguf_file = find_files(name_or_dir, gguf_file, revision)
+    gguf = None
+    if gguf_file is not None and not _has_config(files):
+        gguf = checkpoints.open_gguf(files, os.fspath(gguf_file))
+        files = describe(files.name, gguf.first_part, gguf.shapes())
+    return files, gguf_file, gguf
 
 
 def _has_config(files: Files) -> bool:

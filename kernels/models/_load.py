@@ -47,6 +47,7 @@ def load_model(
     revision: str | None = None,
     attn_implementation: str | None = None,
     verify: bool = True,
+    _into: Any = None,
 ) -> Any:
     """Returns a transformers causal language model, for inference, whose experts run on moekit.
 
@@ -114,6 +115,9 @@ def load_model(
     unread = replaced_weights(checkpoint) if dense_format else set()
     with torch.inference_mode(False):  # A tied head must be able to see edits of its embedding.
         model = _without_experts(checkpoint, dtype, attn_implementation, unread).to(device)
+    if _into is not None:  # The object that `from_pretrained` will return: see _quantizer.py.
+        _into.__class__, _into.__dict__ = type(model), vars(model)
+        model = _into
     if dense_format:
         pack_linears(model, checkpoint, dense_format, pool)
     if device.type == "cpu" and dtype is torch.float32:
@@ -175,7 +179,7 @@ def _without_experts(
         config=skeleton.config,
         state_dict=state,
         dtype=dtype,
-        generation_config=_generation_config(folder / "generation_config.json"),
+        generation_config=read_generation_config(folder),
         attn_implementation=attention,
         output_loading_info=True,
     )
@@ -189,9 +193,9 @@ def _without_experts(
     return model
 
 
-def _generation_config(path: Path) -> Any:
+def read_generation_config(folder: Path) -> Any:
     """As in transformers, a model loads without a readable one. It may have a byte order mark."""
-    if not path.is_file():
+    if not (path := folder / "generation_config.json").is_file():
         return None
     try:
         return transformers.GenerationConfig.from_dict(read_json(path))

@@ -1,0 +1,99 @@
+"""Lets `from_pretrained` open a packed folder, through transformers' quantizer interface.
+
+`from_pretrained` returns the object that it built, whatever a quantizer gives back. That object is
+therefore emptied before any weight is read, and `load_model` fills it afterwards.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from moekit.kernels.checkpoints import FIRST_DENSE_FILE, QUANT_METHOD
+from moekit.kernels.models._load import load_model
+
+# These say how a model is stored or loaded, and not what it computes.
+_LOADING_SETTINGS = ("dtype", "quantization_config", "transformers_weights", "_name_or_path")
+
+
+class PackedConfig(QuantizationConfigMixin):
+    def __init__(self, **settings: Any) -> None:
+        self.quant_method = QUANT_METHOD
+
+
+class PackedQuantizer(HfQuantizer):
+    requires_calibration = True  # So transformers refuses a checkpoint that is not packed.
+    is_trainable = False
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def update_device_map(self, device_map: dict[str, Any] | str | None) -> None:
+        self._placement: dict[str, Any] = {"device": "cpu"}
+        if isinstance(device_map, dict):
+            if len(devices := set(device_map.values())) != 1:
+                raise ValueError(
+                    "a packed model takes one device: to divide its experts between the CPU and "
+                    "the GPU, use load_model(..., gpu_experts=...)"
+                )
+            self._placement["device"] = devices.pop()
+        elif device_map and torch.cuda.is_available():
+            self._placement["device"] = "cuda"
+        if str(self._placement["device"]) != "cpu":
+            self._placement["gpu_experts"] = "auto"
+
+    def _update_config(self, config: Any) -> Any:
+        self._settings = config.get_text_config().to_dict()
+        self._attention = config._attn_implementation
+        config.transformers_weights = FIRST_DENSE_FILE  # It must find a file, but takes nothing.
+        if str(self._placement["device"]) == "cpu":
+            config.dtype = torch.float32  # This is what no `dtype` means to `load_model`.
+        return config
+
+    # The hook that is given the configuration, in transformers 5.17 and in later versions.
+    update_tp_plan = update_attn_implementation = _update_config
+
+    def preprocess_model(
+        self, model: Any, dtype: torch.dtype, checkpoint_files: list[str], **others: Any
+    ) -> None:
+        self._dtype, self._folder = dtype, Path(checkpoint_files[0]).parent
+        if not model.can_generate():
+            raise ValueError(
+                f"a packed model is a causal language model, not a {type(model).__name__}: "
+                "open it with AutoModelForCausalLM"
+            )
+        stored = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+        for name, value in stored.get_text_config().to_dict().items():
+            if name not in _LOADING_SETTINGS and self._settings.get(name) != value:
+                raise ValueError(
+                    f"from_pretrained cannot change a packed model's {name}: edit its config.json, "
+                    "or the loaded model's config"
+                )
+        model._modules.clear()
+        model.all_tied_weights_keys = {}
+        model._keys_to_ignore_on_load_unexpected = {".*"}
+        # transformers asks a model's first parameter for its device.
+        model.stand_in = torch.nn.Parameter(torch.empty(0))
+        model._keys_to_ignore_on_load_missing = {".*"}
+        model.initialize_weights = lambda: None
+
+    def postprocess_model(self, model: Any, **others: Any) -> None:
+        name, generation_config = model.name_or_path, model.generation_config
+        on_hub = not Path(name).is_dir()  # Its snapshot's folder is named after the commit.
+        load_model(
+            name if on_hub else self._folder,
+            dtype=self._dtype,
+            revision=self._folder.name if on_hub else None,
+            attn_implementation=self._attention,
+            _into=model,
+            **self._placement,
+        )
+        model.generation_config = generation_config
+
+
+def register() -> None:
+    register_quantization_config(QUANT_METHOD)(PackedConfig)
+    register_quantizer(QUANT_METHOD)(PackedQuantizer)
