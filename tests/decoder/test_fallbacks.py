@@ -24,6 +24,12 @@ def logits_with_a_cache(model):
     return torch.cat([first.logits, step(model, IDS[:, 8:], first).logits], dim=1)
 
 
+def test_the_tokenizer_that_generate_passes_on_changes_nothing(monkeypatch):
+    model, runs = families.shared("qwen3_moe"), families.count_blocks(monkeypatch)
+    assert model(IDS, tokenizer=object()).logits.equal(model(IDS).logits)
+    assert len(runs) == 2
+
+
 def test_linear_attention_runs_in_transformers(monkeypatch):
     model, runs = families.shared("qwen3_next"), families.count_blocks(monkeypatch)
     assert_same(logits_with_a_cache(model), families.eager("qwen3_next")(IDS).logits)

@@ -13,6 +13,7 @@ OUTPUTS = ("output_attentions", "output_router_logits", "output_hidden_states")
 TAKEN = frozenset(
     {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "use_cache"}
     | {"return_dict", *OUTPUTS}
+    | {"tokenizer"}  # generate passes on the one that it needs for stop strings. No model reads it.
 )
 
 

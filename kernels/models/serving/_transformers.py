@@ -116,7 +116,7 @@ def _for_requests(source: Source, bad_request: Any) -> Any:
 
         if settings := options.get("generation_config"):
             options["generation_config"] = copy.copy(settings)  # The server reads its own later.
-        # `Answer` finds the stop strings. A tokenizer would also change how the model runs.
+        # `Answer` finds the stop strings.
         options.pop("tokenizer", None)
         stops, wanted = take("stop_strings") or [], take("max_new_tokens")
         stops = [stops] if isinstance(stops, str) else stops
