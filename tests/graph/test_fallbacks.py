@@ -140,6 +140,7 @@ def test_a_part_that_differs_from_its_description_is_captured_as_it_is(device, c
 
 def test_an_adapter_is_captured_and_may_be_changed(device, counts):
     peft = pytest.importorskip("peft")
+    torch.manual_seed(0)  # peft draws the adapter from the global generator.
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
     models = harness.load("qwen3_moe", device), copy.deepcopy(families.eager("qwen3_moe"))
     ours, theirs = (peft.get_peft_model(model, copy.deepcopy(config)).eval() for model in models)
