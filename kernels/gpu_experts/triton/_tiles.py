@@ -40,7 +40,8 @@ def skips_sort(tokens: int, slots: int, experts: int) -> bool:
 
 def tile_rows(x: torch.Tensor, slots: int, experts: int, layout: Layout) -> int:
     """Twice the mean, so that few experts need a second tile and are decoded again."""
-    most = 128 if _is_hopper(x.device) and layout.format != FP8 else 64
+    # Taller tiles compile to wgmma on Hopper, where summing in place has given wrong rows.
+    most = 8 if _is_hopper(x.device) and layout.format != FP8 else 64
     if x.dtype == torch.float32:
         most = 16
     return power_of_2(min(len(x), 2 * slots / experts), 8, most)
