@@ -25,7 +25,7 @@ struct Attend {
   int batch, heads, kv_heads, size, capacity, window, splits;
   float scale;
 
-  void run(int device, cudaStream_t stream) const;
+  void run(int, cudaStream_t stream) const;
 };
 
 // The keys in sight, in chunks. A short context leaves some of the splits without one.
@@ -187,14 +187,14 @@ __global__ __launch_bounds__(kMaxSize) void merge(Attend call) {
   }
 }
 
-void Attend::run(int device, cudaStream_t stream) const {
+void Attend::run(int, cudaStream_t stream) const {
   if (size % 8 || size > kMaxSize || splits > kWarp) throw std::runtime_error("unsupported sizes");
   const int64_t blocks = int64_t{batch} * kv_heads * ceil_div(heads / kv_heads, kHeads) * splits;
   with_type(dtype, [&](auto type) {
     using T = decltype(type);
-    launch_early(size <= 64 ? attend_chunk<T, 64> : attend_chunk<T, kMaxSize>, *this, blocks,
-                 kWarps * kWarp, 0, device, stream);
-    launch_early(merge<T>, *this, int64_t{batch} * heads, kMaxSize, 0, device, stream);
+    launch_early(size <= 64 ? attend_chunk<T, 64> : attend_chunk<T, kMaxSize>, blocks,
+                 kWarps * kWarp, 0, stream, *this, kAnyShared);
+    launch_early(merge<T>, int64_t{batch} * heads, kMaxSize, 0, stream, *this, kAnyShared);
   });
 }
 

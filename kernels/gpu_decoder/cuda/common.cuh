@@ -1,6 +1,7 @@
-// What the step's kernels share: their types, and a launch that overlaps the kernel before it.
+// What the step's kernels share: their types, loads and waits.
 #pragma once
 
+#include "kernels/base/cuda/early.cuh"
 #include "kernels/base/cuda/warp.cuh"
 #include "kernels/formats/dtype.h"
 
@@ -14,27 +15,11 @@ void with_type(Dtype dtype, Body body) {
   throw std::runtime_error("the type must be bfloat16 or float16");
 }
 
-// A token's kernels are about as short as their launches. From Hopper on, this lets a kernel start
-// while the one before it runs, so it may touch only weights until it has called `wait_for_inputs`.
-template <typename Call>
-void launch_early(void (*kernel)(Call), const Call& call, int64_t blocks, int threads,
-                  int shared_bytes, int device, cudaStream_t stream) {
-  if (blocks == 0) return;
-  if (blocks > INT32_MAX) throw std::runtime_error("the input is too large for one launch");
-  int major = 0;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<size_t>(shared_bytes),
-                                  stream,       &early,        major >= 9 ? 1u : 0u};
-  check(cudaLaunchKernelEx(&config, kernel, call));
-}
-
-// Every thread must call this, or the next kernel could overtake the previous one.
+// A token's kernels are about as short as their launches, so each starts early, and touches only
+// weights until every thread has called this.
 __device__ __forceinline__ void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
-#endif
+  allow_next_kernel();
+  wait_for_previous_kernel();
 }
 
 template <typename T>

@@ -90,7 +90,7 @@ struct Project {
   Dtype dtype;
   int count, tokens, columns;
 
-  void run(int device, cudaStream_t stream) const {
+  void run(int, cudaStream_t stream) const {
     if (count > kMaxProducts || tokens > kTile) throw std::runtime_error("too many operands");
     Products call{{}, x, tokens, columns};
     int blocks = 0;
@@ -98,7 +98,7 @@ struct Project {
     // Few blocks need more warps each to keep enough loads in flight.
     const int warps = blocks <= 256 ? kMaxWarps : kMaxWarps / 2;
     with_type(dtype, [&](auto type) {
-      launch_early(multiply<decltype(type)>, call, blocks, warps * kWarp, 0, device, stream);
+      launch_early(multiply<decltype(type)>, blocks, warps * kWarp, 0, stream, call, kAnyShared);
     });
   }
 };

@@ -17,7 +17,7 @@ struct AddNorm {
   int tokens, hidden;
   float multiplier, epsilon, weight_offset;
 
-  void run(int device, cudaStream_t queue) const;
+  void run(int, cudaStream_t queue) const;
 };
 
 template <typename T>
@@ -70,13 +70,13 @@ __global__ __launch_bounds__(kMaxThreads) void add_norm(AddNorm call) {
   }
 }
 
-void AddNorm::run(int device, cudaStream_t queue) const {
+void AddNorm::run(int, cudaStream_t queue) const {
   if (hidden % 4 || hidden > 4 * kQuadsPerThread * kMaxThreads) {
     throw std::runtime_error("the hidden size is not supported");
   }
   const int threads = ceil_div(hidden, 4 * kQuadsPerThread * kWarp) * kWarp;
   with_type(dtype, [&](auto type) {
-    launch_early(add_norm<decltype(type)>, *this, tokens, threads, 0, device, queue);
+    launch_early(add_norm<decltype(type)>, tokens, threads, 0, queue, *this, kAnyShared);
   });
 }
 
@@ -93,7 +93,7 @@ struct PlaceHeads {
   int q_norm_size, k_norm_size, rotary_size, is_interleaved, angles;
   float q_epsilon, k_epsilon, q_offset, k_offset, clip;
 
-  void run(int device, cudaStream_t stream) const;
+  void run(int, cudaStream_t stream) const;
 };
 
 // A warp takes one head of one token.
@@ -152,11 +152,11 @@ __global__ __launch_bounds__(kHeadsPerBlock* kWarp) void place_heads(PlaceHeads 
   for (int i = 2 * half + lane; i < size; i += kWarp) out[i] = read(i);
 }
 
-void PlaceHeads::run(int device, cudaStream_t stream) const {
+void PlaceHeads::run(int, cudaStream_t stream) const {
   const int64_t blocks = int64_t{batch} * tokens * ceil_div(heads + 2 * kv_heads, kHeadsPerBlock);
   with_type(dtype, [&](auto type) {
-    launch_early(place_heads<decltype(type)>, *this, blocks, kHeadsPerBlock * kWarp, 0, device,
-                 stream);
+    launch_early(place_heads<decltype(type)>, blocks, kHeadsPerBlock * kWarp, 0, stream, *this,
+                 kAnyShared);
   });
 }
 
@@ -168,7 +168,7 @@ struct Route {
   int tokens, experts, top_k, uses_sigmoid, normalizes, groups, kept_groups;
   float scale;
 
-  void run(int device, cudaStream_t stream) const;
+  void run(int, cudaStream_t stream) const;
 };
 
 // Marks a choice as made. As a key, it is below every float, NaN included.
@@ -246,9 +246,10 @@ __global__ __launch_bounds__(kWarp) void route(Route call) {
   call.weights[int64_t{blockIdx.x} * call.top_k + lane] = score / total * call.scale;
 }
 
-void Route::run(int device, cudaStream_t stream) const {
+void Route::run(int, cudaStream_t stream) const {
   if (top_k > kWarp || top_k > experts) throw std::runtime_error("top_k is too large");
-  launch_early(route, *this, tokens, kWarp, (2 * experts + groups) * sizeof(float), device, stream);
+  launch_early(route, tokens, kWarp, (2 * experts + groups) * sizeof(float), stream, *this,
+               kAnyShared);
 }
 
 }  // namespace

@@ -13,8 +13,9 @@ from moekit.kernels.gpu_experts.cuda import _library
 from moekit.kernels.gpu_experts.cuda._library import FORMAT_CODES, LIBRARY, matrix_bytes, row_sizes
 from moekit.kernels.gpu_moe.shared import activation_fields, sort
 
-# As in launch.cuh, decode.cu and tiled.cu.
+# What the consumer GPUs give a block, less 3 KB of static arrays.
 _MAX_SHARED_BYTES = 96 * 1024
+# As in decode.cu and tiled.cu.
 _MAX_WARPS = 16
 _NARROW_TILE, _WIDE_TILE = 32, 128
 _MAX_UNSORTED_SLOTS = 2048

@@ -11,7 +11,6 @@
 // step's token, and keeps the sums of its rows with those.
 
 #include "kernels/gpu_experts/cuda/gate.cuh"
-#include "kernels/gpu_experts/cuda/launch.cuh"
 #include "kernels/gpu_experts/cuda/tokens.cuh"
 
 namespace moekit::gpu_experts {

@@ -7,7 +7,6 @@
 #include "kernels/base/cuda/ptx/narrow_mma.cuh"
 #include "kernels/gpu_experts/cuda/gate.cuh"
 #include "kernels/gpu_experts/cuda/instructions.cuh"
-#include "kernels/gpu_experts/cuda/launch.cuh"
 #include "kernels/gpu_moe/cuda/hopper_gemm.cuh"
 
 namespace moekit::gpu_experts {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/gpu_experts/cuda/hopper_strips.cuh"
-#include "kernels/gpu_experts/cuda/launch.cuh"
 #include "kernels/gpu_experts/cuda/tokens.cuh"
 
 namespace moekit::gpu_experts::strips {

@@ -1,6 +1,7 @@
-// Single instructions that every GPU since Ampere has, and hints that the older ones leave out.
+// Single instructions that every GPU since Ampere has.
 #pragma once
 
+#include "kernels/base/cuda/early.cuh"
 #include "kernels/base/cuda/ptx/copy.cuh"
 #include "kernels/base/cuda/warp.cuh"
 
@@ -88,25 +89,6 @@ __device__ __forceinline__ void commit_copies() {
 template <int kPending>
 __device__ __forceinline__ void wait_for_commits() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// Lets the stream's next kernel start once every block of this one has said so.
-__device__ __forceinline__ void allow_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
-// Some block of every kernel must call this, or the next could overtake the previous one.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// Ends a kernel that shares no memory with the previous one, and so may run beside it.
-__device__ __forceinline__ void end_after_previous_kernel() {
-  if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) wait_for_previous_kernel();
 }
 
 }  // namespace moekit::gpu_experts

@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "kernels/gpu_experts/cuda/gate.cuh"
-#include "kernels/gpu_experts/cuda/launch.cuh"
 #include "kernels/gpu_experts/cuda/tokens.cuh"
 
 namespace moekit::gpu_experts {
