@@ -1,6 +1,6 @@
 """Replaces the methods of a transformers model that would overlook packed or narrowed weights."""
 
-import weakref
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -11,27 +11,20 @@ from moekit.kernels.cpu_matmul import packed_bytes
 from moekit.kernels.models._linear import PackedLinear, WideningLinear
 from moekit.kernels.models._module import PackedExperts
 from moekit.kernels.models._narrow import widened
+from moekit.kernels.models._reference import ModelReference
 
 
 def replace_methods(model: torch.nn.Module) -> None:
     """On the model, and on each model inside it that holds packed weights."""
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel) and any(_packed(part)):
+            reference = ModelReference(part)
             for name in _METHODS:
-                setattr(part, name, _Bound(name, part))
+                setattr(part, name, functools.partial(_call, name, reference))
 
 
-class _Bound:
-    """A method of one model. A strong reference would keep it until the next garbage collection."""
-
-    def __init__(self, name: str, model: torch.nn.Module) -> None:
-        self._name, self._model = name, weakref.ref(model)
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return _METHODS[self._name](self._model(), *arguments, **options)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Bound, (self._name, self._model())
+def _call(name: str, model: ModelReference, /, *arguments: Any, **options: Any) -> Any:
+    return _METHODS[name](model(), *arguments, **options)
 
 
 def _packed(model: torch.nn.Module) -> Iterator[PackedExperts | PackedLinear]:

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 
+from moekit.kernels.models import graph
 from moekit.kernels.models.graph import _cache, _capture
 from tests.decoder import families
 from tests.decoder.families import assert_same, cache_of, step
@@ -175,6 +176,27 @@ def test_a_deleted_model_is_freed_without_the_collector(device, counts):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_methods_outlive_their_model(device, counts):
+    model, eager = harness.load("qwen3_moe", device), families.eager("qwen3_moe")
+    forward, count, gone = model.forward, model.num_parameters, weakref.ref(model)
+    del model
+    assert gone() is None and count() == eager.num_parameters()
+    output = step(forward, IDS[:, 5:].to(device), step(forward, IDS[:, :5].to(device)))
+    assert_same(output.logits.cpu(), eager(IDS).logits[:, 5:])
+    assert counts.replays == 1
+
+
+def test_a_deep_copy_runs_its_own_weights(device, counts):
+    model = copy.deepcopy(families.eager("qwen3_moe")).to(device)
+    graph.install(model)
+    twin = copy.deepcopy(model)
+    twin.lm_head.weight.mul_(2)
+    forward, wanted = twin.forward, 2 * model(IDS.to(device)).logits
+    assert_same(twin(IDS.to(device)).logits, wanted)
+    del twin
+    assert_same(forward(IDS.to(device)).logits, wanted)
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import inspect
 import re
 import traceback
 import warnings
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.kernels.models._reference import ModelReference
 from moekit.kernels.models.graph import _cache, _capture, _graph
 from moekit.kernels.models.graph._ahead import Ahead, wait_for_the_cpu
 from moekit.kernels.models.graph._plan import Plan
@@ -59,10 +59,8 @@ def _failure_of(error: Exception) -> _Failure:
 
 
 class Forward:
-    """It refers to the model weakly, so that deleting the model frees the GPU's memory at once."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)
+    def __init__(self, reference: ModelReference) -> None:
+        self._model, model = reference, reference()
         signature = inspect.signature(type(model).forward)
         self.__signature__ = signature.replace(parameters=[*signature.parameters.values()][1:])
         self._parameters = list(self.__signature__.parameters)
@@ -77,16 +75,16 @@ class Forward:
         self._failure = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self._model(),)
+        return Forward, (self._model,)
 
     def apply(self, *arguments: Any, **options: Any) -> Any:
         """In place of `_apply`, so that nothing holds the old tensors when the model is moved."""
-        model: Any = self._model()
+        model = self._model()
         self._forget()
         return type(model)._apply(model, *arguments, **options)
 
     def stopping_criteria(self, *arguments: Any, **options: Any) -> Any:
-        model: Any = self._model()
+        model = self._model()
         criteria, settings = _transformers.stopping_criteria(model, *arguments, **options)
         with _capture.LOCK:
             if (plan := self.plan(model)).device.type == _DEVICE_TYPE:
@@ -99,7 +97,7 @@ class Forward:
         return self._plan
 
     def status(self) -> str:
-        model: Any = self._model()
+        model = self._model()
         with _capture.LOCK:
             if (plan := self.plan(model)).device.type != _DEVICE_TYPE:
                 return ""
@@ -111,9 +109,7 @@ class Forward:
             return f"CUDA graph of its own modules; no fused step, since {plan.unfused}"
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        model: Any = self._model()
-        if model is None:
-            raise ReferenceError("the model is gone: keep the model itself, not only its forward")
+        model = self._model()
         if torch_is_watching() or _is_capturing():
             return type(model).forward(model, *arguments, **options)
         if model.training and torch.is_grad_enabled():
@@ -206,7 +202,7 @@ def _is_capturing() -> bool:
 def install(model: Any) -> None:
     """Also describes and checks the model, which would otherwise delay its first token."""
     _transformers.stop_switching_experts(model)
-    forward = Forward(model)
+    forward = Forward(ModelReference(model))
     model.forward, model.extra_repr, model._apply = forward, forward.status, forward.apply
     setattr(model, _transformers.STOPPING_CRITERIA, forward.stopping_criteria)
     forward.status()
