@@ -163,7 +163,10 @@ def test_generate_with_experts_placed_by_counts(tmp_path):
 
 
 def test_a_cpu_model_may_be_moved_to_the_gpu_as_pipeline_does(tmp_path):
-    model = load_model(tiny.without_routing_choices("mixtral", tmp_path), format="bf16").to("cuda")
+    model = load_model(tiny.without_routing_choices("mixtral", tmp_path), format="bf16")
+    with pytest.warns(UserWarning, match="loaded for the CPU") as seen:
+        assert model.to("cuda").to("cuda") is model
+    assert len(seen) == 1 and seen[0].filename == __file__
     generated = model.generate(tiny.tokens(4, batch=1).cuda(), max_new_tokens=6, do_sample=False)
     tiny.assert_greedy(generated, 4, tiny.eager(tmp_path))
 

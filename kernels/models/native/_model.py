@@ -1,5 +1,6 @@
 """Overrides of a model's `forward` that run all its layers, and its head, as one native job."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -175,8 +176,25 @@ def _is_feed_forward(module: nn.Module) -> bool:
     return "experts" in module._modules or "down_proj" in module._modules
 
 
+def _warn_when_moved(model: Any) -> None:
+    def apply(*arguments: Any, **options: Any) -> Any:
+        before = model.device
+        type(model)._apply(model, *arguments, **options)
+        if before.type == "cpu" and model.device.type == "cuda":
+            warnings.warn(
+                "this model was loaded for the CPU, so on a GPU it has no CUDA graph and decodes "
+                'several times slower than with load_model(..., device="cuda"). To keep `pipeline` '
+                'from moving it, give that device="cpu"',
+                stacklevel=4,
+            )
+        return model
+
+    model._apply = apply
+
+
 def install(model: Any, pool: CpuPool) -> None:
     """Gives a model on the CPU its native parts, and checks each against the module it replaces."""
+    _warn_when_moved(model)
     base = model.base_model
     hidden, rotary = model.get_input_embeddings().embedding_dim, getattr(base, "rotary_emb", None)
     for layer in getattr(base, "layers", ()):
