@@ -267,7 +267,7 @@ def warn_of_growth(layers: Sequence[Layer], format: str | None) -> None:
         warnings.warn(
             f"{len(growing)} expert matrices in {encodings} cannot run as stored and become "
             f"{format}, growing from {_size(before)} to {_size(after)}",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -17,6 +17,7 @@ from moekit.kernels.base.torch.checks import (
     check_integer,
     check_shape,
     check_tensor,
+    checked_device,
 )
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool, Spec, layer_file, sources
 from moekit.kernels.formats import FP8, WEIGHT_FORMATS, layer_formats
@@ -30,18 +31,6 @@ def _check_options(max_len: int, backend: str | None) -> None:
     check_integer("max_len", max_len, 1)
     if backend is not None:
         check_choice("backend", backend, _backends.BACKENDS)
-
-
-def _checked_device(device: Device) -> torch.device:
-    try:
-        found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except (RuntimeError, TypeError):
-        found = None
-    if found is None or found.type not in ("cuda", "cpu"):
-        raise ValueError(f"device must name a CUDA device, got {device!r}")
-    if found.type == "cuda" and (found.index or 0) >= (count := torch.cuda.device_count()):
-        raise ValueError(f"device is {found}, but torch sees {count} CUDA devices")
-    return found
 
 
 def _check_format(format: Any) -> None:
@@ -110,7 +99,7 @@ class GpuExperts:
         """
         _check_options(max_len, backend)
         _check_format(format)
-        device = _checked_device(device)
+        device = checked_device(device)
         given = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
         biases = {name: _packing.on_cpu(bias) for name, bias in given.items()}
         if format == FP8:
@@ -138,7 +127,7 @@ class GpuExperts:
         _check_options(max_len, backend)
         if not isinstance(layer, CpuExperts):
             raise TypeError(f"layer must be a CpuExperts, got {type(layer).__name__}")
-        tensors = _packing.copy_packed(layer, _checked_device(device))
+        tensors = _packing.copy_packed(layer, checked_device(device))
         return cls(layer.spec, tensors, max_len, backend)
 
     @classmethod
@@ -170,7 +159,7 @@ class GpuExperts:
             if not buffers[name].is_contiguous() or buffers[name].data_ptr() % _call.ALIGNMENT:
                 raise ValueError(f"{name} must be contiguous, and aligned to 16 bytes")
         biases = {name: bias[by_slot] for name, bias in layer.biases.items()}
-        joined = _spec.join_biases(spec, biases, _checked_device(gate_up.device))
+        joined = _spec.join_biases(spec, biases, checked_device(gate_up.device))
         return cls(spec, buffers | joined, max_len, backend)
 
     @classmethod
@@ -190,7 +179,7 @@ class GpuExperts:
         does not match its checksums.
         """
         _check_options(max_len, backend)
-        device = _checked_device(device)
+        device = checked_device(device)
         spec, stored = layer_file.read(Path(path), verify, _spec.make_spec)
         by_slot = sources.by_slot(expert_map, spec.num_experts)
         spec = dataclasses.replace(spec, num_experts=len(by_slot))
@@ -248,7 +237,7 @@ class GpuExperts:
 
     def to(self, device: Device) -> Self:
         """A layer on `device`, which shares this one's memory if that is already there."""
-        device = _checked_device(device)
+        device = checked_device(device)
         with torch.inference_mode(False):
             tensors = {name: tensor.to(device) for name, tensor in self._tensors.items()}
         return type(self)(self._spec, tensors, self._max_len, self._backend)

@@ -46,7 +46,7 @@ def choose_dense_format(
         warnings.warn(
             'dense_format="int4" without calibration multiplies a model\'s error several times: '
             'use "int8", or `moekit pack --dense_format=int4 --calibration_text=FILE`',
-            stacklevel=3,
+            stacklevel=4,
         )
     return chosen
 

@@ -1,18 +1,15 @@
 """`load_model`."""
 
-import dataclasses
-import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers.utils.logging import tqdm
 
-from moekit.kernels.checkpoints import CheckpointError, Files, read_json, warn_of_growth
-from moekit.kernels.cpu_moe import CpuPool, default_pool
+from moekit.kernels.base.cpu import CpuPool, pool_or_default
+from moekit.kernels.base.torch.checks import checked_device
+from moekit.kernels.checkpoints import Files, warn_of_growth
 from moekit.kernels.models import graph, native, offload
-from moekit.kernels.models._architectures import drop_matrices, install_experts, replaced_parameters
+from moekit.kernels.models._architectures import install_experts, replaced_parameters
 from moekit.kernels.models._checkpoint import Checkpoint, PathLike, check_format, open_checkpoint
 from moekit.kernels.models._dense import (
     check_dense_format,
@@ -24,8 +21,8 @@ from moekit.kernels.models._linear import narrow_linears
 from moekit.kernels.models._memory_plan import Request, plan
 from moekit.kernels.models._methods import replace_methods
 from moekit.kernels.models._module import PackedExperts, join_layers
-from moekit.kernels.models._multimodal import left_out, text_only
 from moekit.kernels.models._outline import Outline
+from moekit.kernels.models._pretrained import without_experts
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -47,7 +44,6 @@ def load_model(
     revision: str | None = None,
     attn_implementation: str | None = None,
     verify: bool = True,
-    _into: Any = None,
 ) -> Any:
     """Returns a transformers causal language model, for inference, whose experts run on moekit.
 
@@ -77,27 +73,23 @@ def load_model(
         attn_implementation: As in `from_pretrained`.
         verify: Whether a packed model is checked against its checksums, which reads all of it.
     """
-    check_format(format, has_gpu=str(device) != "cpu")
+    has_gpu = not str(device).startswith("cpu")
+    check_format(format, has_gpu=has_gpu)
     check_dense_format(dense_format)
     offload.check_share(stream_experts)
-    if pool is not None and not isinstance(pool, CpuPool):
-        raise TypeError(f"pool must be a CpuPool, got {pool!r}")
-    if dense_format and str(device).startswith("cuda"):
+    if dense_format and has_gpu:
         raise ValueError(f"dense_format is for the CPU: leave it out with device={device!r}")
-    device = _device(device)
-    if dtype not in (None, "auto", *_DTYPES, *_DTYPES.values()):
-        raise ValueError(f"dtype must be {', '.join(_DTYPES)} or 'auto'; got {dtype!r}")
-    asked = dtype or (torch.float32 if device.type == "cpu" else "auto")
+    device, pool = checked_device(device), pool_or_default(pool)
+    chosen = checked_dtype(dtype or ("auto" if has_gpu else torch.float32))
 
-    def request(outline: Outline) -> Request:
-        chosen = _DTYPES.get(asked, outline.dtype) if isinstance(asked, str) else asked
-        wishes = gpu_experts, routing_counts, context, stream_experts != 0
-        return Request(format, dense_format, chosen, device, *wishes)
+    def request(stored: torch.dtype) -> Request:
+        placement = gpu_experts, routing_counts, context, stream_experts
+        return Request(format, dense_format, chosen or stored, device, *placement)
 
-    def require_room(files: Files, skeleton: Any) -> None:
+    def refuse_if_too_large(files: Files, skeleton: Any) -> None:
         if not files.is_packed():  # Only its headers tell a packed model's format.
             outline = Outline.from_config(files, skeleton, gguf_file is not None)
-            plan(outline, request(outline), announce=False)
+            plan(outline, request(outline.dtype), announce=False)
 
     checkpoint = open_checkpoint(
         name_or_dir,
@@ -105,100 +97,50 @@ def load_model(
         revision,
         verify=verify,
         adapter=adapter,
-        before_download=require_room,
+        before_download=refuse_if_too_large,
     )
-    outline, layers = Outline.from_checkpoint(checkpoint), checkpoint.layers
-    placement, dtype = plan(outline, request(outline)), request(outline).dtype
+    model = build_model(checkpoint, request(checkpoint.dtype), pool, attn_implementation)
+    install_methods(model, pool)
+    return model
 
-    warn_of_growth(layers, format)
-    dense_format = choose_dense_format(checkpoint, dense_format) if device.type == "cpu" else None
+
+def checked_dtype(dtype: Any) -> torch.dtype | None:
+    """None stands for the checkpoint's."""
+    if dtype not in ("auto", *_DTYPES, *_DTYPES.values()):
+        raise ValueError(f"dtype must be {', '.join(_DTYPES)} or 'auto'; got {dtype!r}")
+    return dtype if isinstance(dtype, torch.dtype) else _DTYPES.get(dtype)
+
+
+def build_model(
+    checkpoint: Checkpoint, request: Request, pool: CpuPool, attention: str | None
+) -> Any:
+    """The model with all its weights. Until `install_methods`, nothing refers to this object."""
+    layers, dtype, device = checkpoint.layers, request.dtype, request.device
+    placement, on_cpu = plan(Outline.from_checkpoint(checkpoint), request), device.type == "cpu"
+    warn_of_growth(layers, request.format)
+    dense_format = choose_dense_format(checkpoint, request.dense_format) if on_cpu else None
     unread = replaced_weights(checkpoint) if dense_format else set()
     with torch.inference_mode(False):  # A tied head must be able to see edits of its embedding.
-        model = _without_experts(checkpoint, dtype, attn_implementation, unread).to(device)
-    if _into is not None:  # The object that `from_pretrained` will return: see _quantizer.py.
-        _into.__class__, _into.__dict__ = type(model), vars(model)
-        model = _into
+        model = without_experts(checkpoint, dtype, attention, unread).to(device)
     if dense_format:
         pack_linears(model, checkpoint, dense_format, pool)
-    if device.type == "cpu" and dtype is torch.float32:
-        narrow_linears(model, pool or default_pool())
+    if on_cpu and dtype is torch.float32:
+        narrow_linears(model, pool)
     for layer, on_gpu in zip(tqdm(layers, desc="Loading experts"), placement, strict=True):
-        module = PackedExperts(layer, on_gpu, format, pool, dtype, device)
+        module = PackedExperts(layer, on_gpu, request.format, pool, dtype, device)
         module.replaced = replaced_parameters(checkpoint.skeleton, layer.geometry)
         install_experts(model, layer.geometry, module)
-    join_layers(model, stream_experts, dtype)
-    replace_methods(model)
+    join_layers(model, request.stream_experts, dtype)
     for part in (*model.modules(), *model.parameters()):
         # Or transformers would give our layers random weights when it loads an adapter.
         part._is_hf_initialized = True
-    model.requires_grad_(False).eval()
-    if device.type == "cpu":
-        native.install(model, pool or default_pool())
+    return model.requires_grad_(False).eval()
+
+
+def install_methods(model: Any, pool: CpuPool) -> None:
+    """Gives the model the native step or the graphs, and the methods that know packed weights."""
+    replace_methods(model)
+    if model.device.type == "cpu":
+        native.install(model, pool)
     else:
         graph.install(model)
-    return model
-
-
-def _device(name: torch.device | str) -> torch.device:
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be the CPU or a CUDA device, got {name!r}")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs")
-    return device
-
-
-@dataclasses.dataclass
-class _Unread:
-    """transformers takes `tensor[...]` when it needs the values, as with a safetensors slice."""
-
-    checkpoint: Checkpoint
-    name: str
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.checkpoint.read_dense(self.name)[index]
-
-
-def _without_experts(
-    checkpoint: Checkpoint, dtype: torch.dtype, attention: str | None, unread: set[str]
-) -> Any:
-    """Lets transformers load all the rest, with its own renamings, ties and float32 exceptions."""
-    skeleton, folder = checkpoint.skeleton, checkpoint.files.folder
-    state: dict[str, Any] = {name: _Unread(checkpoint, name) for name in checkpoint.dense}
-    for name in (name for layer in checkpoint.layers for name in layer.geometry.parameters):
-        # One value with no strides takes no memory, and spares the weight a random initialisation.
-        state[name] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(name).shape)
-    for name in unread:
-        state[name] = torch.zeros((), dtype=dtype).expand(checkpoint.dense[name].shape)
-    model_class = text_only(type(skeleton)) if left_out(skeleton) else type(skeleton)
-    model, report = model_class.from_pretrained(
-        None,
-        config=skeleton.config,
-        state_dict=state,
-        dtype=dtype,
-        generation_config=read_generation_config(folder),
-        attn_implementation=attention,
-        output_loading_info=True,
-    )
-    if report["missing_keys"]:
-        raise CheckpointError(f"{folder}: tensor {min(report['missing_keys'])} is missing")
-    if stray := report["unexpected_keys"]:  # Matching foresees these, unless transformers changes.
-        warnings.warn(f"{folder}: transformers left out {', '.join(sorted(stray))}", stacklevel=3)
-    for layer in checkpoint.layers:
-        drop_matrices(model, layer.geometry)  # `to` would give the stand-ins their size.
-    model.name_or_path = model.config.name_or_path = checkpoint.files.name
-    return model
-
-
-def read_generation_config(folder: Path) -> Any:
-    """As in transformers, a model loads without a readable one. It may have a byte order mark."""
-    if not (path := folder / "generation_config.json").is_file():
-        return None
-    try:
-        return transformers.GenerationConfig.from_dict(read_json(path))
-    except (ValueError, TypeError) as error:
-        warnings.warn(f"{path.name} is left out: {error}", stacklevel=4)
-        return None

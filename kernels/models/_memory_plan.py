@@ -34,7 +34,7 @@ class Request:
     gpu_experts: Any = 0
     routing_counts: Any = None
     context: int | None = None
-    streams: bool = True
+    stream_experts: float | str = "auto"
 
     @property
     def is_auto(self) -> bool:
@@ -80,7 +80,8 @@ class Sizes:
 
     def gpu_parts(self, placement: Placement) -> dict[str, int]:
         left = zip(self.on_cpu, self.left_on_cpu(placement), strict=True)
-        buffers = [offload.buffer_bytes(b, n) for b, n in left if n and self.request.streams]
+        streams = self.request.stream_experts != 0
+        buffers = [offload.buffer_bytes(nbytes, n) for nbytes, n in left if n and streams]
         return {
             "experts": sum(b * len(e) for b, e in zip(self.on_gpu, placement, strict=True)),
             **self._beside_experts(),

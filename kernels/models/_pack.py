@@ -59,13 +59,10 @@ def pack_model(
     check_destination(destination := Path(destination).expanduser())  # Before any download.
     text = None if calibration_text is None else read_text(Path(calibration_text))
     checkpoint = open_checkpoint(name_or_dir, gguf_file, revision, adapter=adapter)
-    if checkpoint.packed:
-        raise CheckpointError(f"{checkpoint.files.name} is already packed")
-    warn_of_growth(checkpoint.layers, format)
+    _check_source(checkpoint, format, dense_format, calibrating=text is not None)
     if checkpoint.gguf_metadata and not has_tokenizer(checkpoint.files):
         files = with_tokenizer(checkpoint.files, checkpoint.gguf_metadata)
         checkpoint = dataclasses.replace(checkpoint, files=files)
-    choose_dense_format(checkpoint, dense_format, calibrating=text is not None)
     with contextlib.ExitStack() as stack:
         calibration = None
         if text is not None:
@@ -73,6 +70,15 @@ def pack_model(
             run = calibrate(checkpoint, sample, format, dense_format, pool, destination)
             calibration = stack.enter_context(run)
         return _write(checkpoint, destination, format, dense_format, pool, calibration)
+
+
+def _check_source(
+    checkpoint: Checkpoint, format: str | None, dense_format: str | None, calibrating: bool
+) -> None:
+    if checkpoint.packed:
+        raise CheckpointError(f"{checkpoint.files.name} is already packed")
+    warn_of_growth(checkpoint.layers, format)
+    choose_dense_format(checkpoint, dense_format, calibrating)
 
 
 def _write(

@@ -1,7 +1,8 @@
 """Lets `from_pretrained` open a packed folder, through transformers' quantizer interface.
 
 `from_pretrained` returns the object that it built, whatever a quantizer gives back. That object is
-therefore emptied before any weight is read, and `load_model` fills it afterwards.
+therefore emptied before any weight is read, and afterwards takes over the state of a model that
+is built as `load_model` builds it.
 """
 
 from pathlib import Path
@@ -12,8 +13,12 @@ import transformers
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from moekit.kernels.base.cpu import default_pool
+from moekit.kernels.base.torch.checks import checked_device
 from moekit.kernels.checkpoints import FIRST_DENSE_FILE, QUANT_METHOD
-from moekit.kernels.models._load import load_model
+from moekit.kernels.models._checkpoint import open_checkpoint
+from moekit.kernels.models._load import build_model, checked_dtype, install_methods
+from moekit.kernels.models._memory_plan import Request
 
 # These say how a model is stored or loaded, and not what it computes.
 _LOADING_SETTINGS = ("dtype", "quantization_config", "transformers_weights", "_name_or_path")
@@ -32,24 +37,21 @@ class PackedQuantizer(HfQuantizer):
         return False
 
     def update_device_map(self, device_map: dict[str, Any] | str | None) -> None:
-        self._placement: dict[str, Any] = {"device": "cpu"}
+        device = "cuda" if device_map and torch.cuda.is_available() else "cpu"
         if isinstance(device_map, dict):
             if len(devices := set(device_map.values())) != 1:
                 raise ValueError(
                     "a packed model takes one device: to divide its experts between the CPU and "
                     "the GPU, use load_model(..., gpu_experts=...)"
                 )
-            self._placement["device"] = devices.pop()
-        elif device_map and torch.cuda.is_available():
-            self._placement["device"] = "cuda"
-        if str(self._placement["device"]) != "cpu":
-            self._placement["gpu_experts"] = "auto"
+            device = devices.pop()
+        self._device = checked_device(device)
 
     def _update_config(self, config: Any) -> Any:
         self._settings = config.get_text_config().to_dict()
         self._attention = config._attn_implementation
         config.transformers_weights = FIRST_DENSE_FILE  # It must find a file, but takes nothing.
-        if str(self._placement["device"]) == "cpu":
+        if self._device.type == "cpu":
             config.dtype = torch.float32  # This is what no `dtype` means to `load_model`.
         return config
 
@@ -59,7 +61,7 @@ class PackedQuantizer(HfQuantizer):
     def preprocess_model(
         self, model: Any, dtype: torch.dtype, checkpoint_files: list[str], **others: Any
     ) -> None:
-        self._dtype, self._folder = dtype, Path(checkpoint_files[0]).parent
+        self._dtype, self._folder = checked_dtype(dtype), Path(checkpoint_files[0]).parent
         if not model.can_generate():
             raise ValueError(
                 f"a packed model is a causal language model, not a {type(model).__name__}: "
@@ -82,16 +84,16 @@ class PackedQuantizer(HfQuantizer):
 
     def postprocess_model(self, model: Any, **others: Any) -> None:
         name, generation_config = model.name_or_path, model.generation_config
-        on_hub = not Path(name).is_dir()  # Its snapshot's folder is named after the commit.
-        load_model(
-            name if on_hub else self._folder,
-            dtype=self._dtype,
-            revision=self._folder.name if on_hub else None,
-            attn_implementation=self._attention,
-            _into=model,
-            **self._placement,
-        )
+        if Path(name).is_dir():
+            checkpoint = open_checkpoint(self._folder)
+        else:  # A snapshot's folder is named after its commit.
+            checkpoint = open_checkpoint(name, revision=self._folder.name)
+        gpu_experts = 0 if self._device.type == "cpu" else "auto"
+        request = Request(None, None, self._dtype or checkpoint.dtype, self._device, gpu_experts)
+        built = build_model(checkpoint, request, default_pool(), self._attention)
+        model.__class__, model.__dict__ = type(built), vars(built)
         model.generation_config = generation_config
+        install_methods(model, default_pool())
 
 
 def register() -> None:

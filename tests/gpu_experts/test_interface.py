@@ -199,7 +199,7 @@ def test_a_bad_call_is_refused(problem, change, error, message):
     [
         ({"format": "fp4"}, "format must be one of fp8, bf16"),
         ({"format": "fp8+int4"}, "fp8 cannot share a layer"),
-        ({"device": "meta"}, "device must name a CUDA device"),
+        ({"device": "meta"}, "device must be the CPU or a CUDA device"),
         ({"device": "cuda:99"}, "torch sees"),
         ({"backend": "marlin"}, "backend must be one of"),
         ({"max_len": 0}, "max_len must be from 1"),

@@ -9,7 +9,7 @@ import torch
 from moekit.golden.compare import Tolerance, assert_close
 from moekit.kernels import load_model
 from moekit.kernels.cpu_matmul import PackedMatrix
-from moekit.kernels.models import _dense, _load, pack_model
+from moekit.kernels.models import _dense, _pretrained, pack_model
 from moekit.kernels.models._checkpoint import open_checkpoint
 from moekit.kernels.models._linear import PackedLinear
 from tests.models import tiny
@@ -61,9 +61,9 @@ def test_a_model_that_is_moved_off_the_cpu_takes_expanded_weights():
 
 
 def test_transformers_never_reads_a_weight_that_is_packed(monkeypatch):
-    read, original = [], _load._Unread.__getitem__
+    read, original = [], _pretrained._Unread.__getitem__
     monkeypatch.setattr(
-        _load._Unread, "__getitem__", lambda self, i: read.append(self.name) or original(self, i)
+        _pretrained._Unread, "__getitem__", lambda self, i: read.append(self.name) or original(self, i)
     )
     load("mixtral")
     assert read and not [name for name in read if "proj" in name or "lm_head" in name]
@@ -72,10 +72,12 @@ def test_transformers_never_reads_a_weight_that_is_packed(monkeypatch):
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="dense_format must be int8 or int4"):
         load(dense_format="bf16")
-    with pytest.raises(ValueError, match="dense_format is for the CPU"):
-        load(device="cuda")
-    with pytest.warns(UserWarning, match="without calibration"):
+    for device in ("cuda", 0):
+        with pytest.raises(ValueError, match="dense_format is for the CPU"):
+            load(device=device)
+    with pytest.warns(UserWarning, match="without calibration") as seen:
         load(dense_format="int4")
+    assert seen[0].filename == __file__
 
 
 def test_a_weight_that_is_not_finite_is_named(tmp_path):
@@ -178,7 +180,7 @@ def test_a_folder_reopens_with_the_same_bits_and_no_quantising(
 
     # This is how a GPU gets them.
     checkpoint = open_checkpoint(tmp_path)
-    expanded = _load._without_experts(checkpoint, torch.float32, None, set())
+    expanded = _pretrained.without_experts(checkpoint, torch.float32, None, set())
     for name, source in _dense.dense_layers(checkpoint).items():
         weight = wanted.get_submodule(name).weight
         if source in _dense.replaced_weights(checkpoint):

@@ -31,6 +31,19 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {device}")
 
 
+def checked_device(device: Any) -> torch.device:
+    """The CPU or a CUDA device that is there. A number names a CUDA device."""
+    try:
+        found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        found = None
+    if found is None or found.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be the CPU or a CUDA device, got {device!r}")
+    if found.type == "cuda" and (found.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device is {found}, but torch sees {count} GPUs")
+    return found
+
+
 def check_integer(name: str, value: Any, lowest: int, highest: int = INT_MAX) -> int:
     try:
         number = operator.index(value)

@@ -21,7 +21,7 @@ from moekit.kernels.cpu_moe import CpuExperts
 from moekit.kernels.models._architectures import install_experts
 from moekit.kernels.models._checkpoint import Checkpoint
 from moekit.kernels.models._dense import dense_layers, tied_weights
-from moekit.kernels.models._load import _without_experts
+from moekit.kernels.models._pretrained import without_experts
 from moekit.kernels.models.calibration._modules import (
     MIN_EXPERT_TOKENS,
     Rounder,
@@ -111,7 +111,7 @@ def _streamed_model(
         if type(module) is torch.nn.Linear and f"{name}.weight" in checkpoint.sources
     }
     unread = set(sources.values()) - tied_weights(checkpoint)
-    model = _without_experts(checkpoint, torch.float32, None, unread)
+    model = without_experts(checkpoint, torch.float32, None, unread)
     rounded = dense_layers(checkpoint) if dense_format == "int4" else {}
     head = model.get_output_embeddings()
     for name, source in sources.items():

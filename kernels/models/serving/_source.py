@@ -7,7 +7,8 @@ import transformers
 
 from moekit.kernels.cpu_moe import CpuPool
 from moekit.kernels.models._checkpoint import find_described_files, read_skeleton
-from moekit.kernels.models._load import load_model, read_generation_config
+from moekit.kernels.models._load import load_model
+from moekit.kernels.models._pretrained import read_generation_config
 from moekit.kernels.models._tokenizer import load_tokenizer
 
 EXACT = "exact"
