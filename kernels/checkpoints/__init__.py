@@ -3,14 +3,15 @@
 from typing import TYPE_CHECKING
 
 from moekit.kernels.checkpoints._files import MANIFEST, SMALL_FILES, Files
+from moekit.kernels.checkpoints._growth import warn_of_growth
 from moekit.kernels.checkpoints._layers import (
     Gating,
     Geometry,
     Layer,
     Matrix,
     StreamedLayer,
+    cpu_conversion,
     unstack,
-    warn_of_growth,
 )
 from moekit.kernels.checkpoints._packed import (
     FIRST_DENSE_FILE,
@@ -44,6 +45,7 @@ __all__ = [
     "StreamedLayer",
     "Weight",
     "check_destination",
+    "cpu_conversion",
     "open_gguf",
     "read_header",
     "read_json",

@@ -2,17 +2,14 @@
 
 import abc
 import dataclasses
-import math
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
 from moekit.kernels.checkpoints._weights import GROUP, Scheme, Weight
-from moekit.kernels.cpu_matmul import packed_bytes
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
-from moekit.kernels.formats import FP8, UNGATED, WEIGHT_FORMATS, fp8
+from moekit.kernels.formats import FP8, UNGATED, fp8
 from moekit.kernels.gpu_experts import GpuExperts, expert_nbytes
 
 Triple = tuple[Any, torch.Tensor, torch.Tensor]  # The gate may be None.
@@ -143,7 +140,7 @@ class StreamedLayer(Layer):
         return self._build(GpuExperts, triples, experts, name, pool=pool, device=device)
 
     def cpu_format(self, format: str | None) -> str:
-        schemes, converted = self.schemes(format), _cpu_conversion(format)
+        schemes, converted = self.schemes(format), cpu_conversion(format)
         first, second = (scheme.format if scheme else converted for scheme in schemes)
         return first if schemes[0] == schemes[1] else f"{first}+{second}"
 
@@ -210,13 +207,14 @@ class StreamedLayer(Layer):
             or (self.geometry.hidden_size | self.geometry.intermediate_size) % GROUP
         ):
             return None, None
-        inward, down = ({weight.scheme for weight in weights} for weights in self.weights())
+        experts = range(len(self.experts))
+        inward, down = ({weight.scheme for weight in weights} for weights in self.weights(experts))
         return inward.pop() if len(inward) == 1 else None, down.pop() if len(down) == 1 else None
 
-    def weights(self) -> tuple[list[Weight], list[Weight]]:
-        """Every expert's gate and up, and every expert's down."""
-        inward = [matrix.weight for expert in self.experts for matrix in expert[:-1]]
-        return inward, [expert[-1].weight for expert in self.experts]
+    def weights(self, experts: Sequence[int]) -> tuple[list[Weight], list[Weight]]:
+        """Their gates and ups, and their downs."""
+        inward = [matrix.weight for expert in experts for matrix in self.experts[expert][:-1]]
+        return inward, [self.experts[expert][-1].weight for expert in experts]
 
     def _for_packing(self, expert: int, schemes: _Schemes) -> tuple[Any, ...]:
         *inward, down = self.experts[expert]
@@ -241,35 +239,6 @@ class StreamedLayer(Layer):
                 raise weight.values.error("holds or scales to NaN or infinity") from None
 
 
-def _cpu_conversion(format: str | None) -> str:
-    """The CPU has no fp8. int8 takes the same memory, and rounds more finely."""
+def cpu_conversion(format: str | None) -> str:
+    """What float weights become on the CPU. It has no fp8, and int8 takes the same memory."""
     return _DEFAULT_FORMAT if format is None or format == FP8 else format
-
-
-def warn_of_growth(layers: Sequence[Layer], format: str | None) -> None:
-    """Says, once for the model, which quantised experts must be converted to something larger."""
-    if format == "bf16":  # Whoever asks for that expects it.
-        return
-    format = _cpu_conversion(format)
-    bits = WEIGHT_FORMATS[format].bits
-    growing = [
-        weight
-        for layer in layers
-        if isinstance(layer, StreamedLayer)
-        for scheme, weights in zip(layer.schemes(format), layer.weights(), strict=True)
-        for weight in weights
-        if scheme is None and 8 * weight.nbytes < bits * math.prod(weight.shape)
-    ]
-    if growing:
-        before = sum(weight.nbytes for weight in growing)
-        after = sum(packed_bytes(format, weight.shape[0], weight.shape[1]) for weight in growing)
-        encodings = " or ".join(sorted({weight.encoding for weight in growing}))
-        warnings.warn(
-            f"{len(growing)} expert matrices in {encodings} cannot run as stored and become "
-            f"{format}, growing from {_size(before)} to {_size(after)}",
-            stacklevel=4,
-        )
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 1e6:,.0f} MB" if nbytes >= 1e7 else f"{nbytes:,} bytes"

@@ -117,7 +117,7 @@ def build_model(
     """The model with all its weights. Until `install_methods`, nothing refers to this object."""
     layers, dtype, device = checkpoint.layers, request.dtype, request.device
     placement, on_cpu = plan(Outline.from_checkpoint(checkpoint), request), device.type == "cpu"
-    warn_of_growth(layers, request.format)
+    warn_of_growth(layers, request.format, placement, dtype)
     dense_format = choose_dense_format(checkpoint, request.dense_format) if on_cpu else None
     unread = replaced_weights(checkpoint) if dense_format else set()
     with torch.inference_mode(False):  # A tied head must be able to see edits of its embedding.

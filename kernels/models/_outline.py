@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from moekit.kernels.checkpoints import Files, Geometry
+from moekit.kernels.checkpoints import Files, Geometry, cpu_conversion
 from moekit.kernels.cpu_matmul import packed_bytes
 from moekit.kernels.formats import FP8
 from moekit.kernels.models._architectures import expert_layers
@@ -56,13 +56,12 @@ class Outline:
         has_groups = is_gguf or re.search(r'mxfp4|bits": 4\b', settings)
 
         def formats(format: str | None) -> list[Formats]:
-            on_cpu = "int8" if format in (None, FP8) else format
             if format == "bf16":
                 found: Formats = None, "bf16"
             elif has_groups:
                 found = "group4", "group4"
             else:
-                found = FP8 if '"fp8"' in settings else format, on_cpu or "int8"
+                found = FP8 if '"fp8"' in settings else format, cpu_conversion(format)
             return [found] * len(geometries)
 
         return cls(skeleton, geometries, formats, skeleton.dtype, files.is_packed())

@@ -215,7 +215,7 @@ def test_four_bit_gguf_types_run_unchanged(kinds, format, tmp_path):
 def test_q4_k_m_keeps_gate_and_up_and_packs(tmp_path):
     path, packed = tmp_path / "model.gguf", tmp_path / "packed"
     reference = formats.gguf_file("mixtral", path, ["Q4_K", "Q4_K", "Q6_K"], sizes=BLOCK_SIZES)
-    growth = "16 expert matrices in Q6_K .* int8, growing from 860,160 bytes to 1,064,960 bytes"
+    growth = "16 expert matrices in Q6_K .* int8, growing from 0.9 MB to 1.1 MB"
     with pytest.warns(UserWarning, match=growth) as seen:
         model = load_model(path)
     assert len(seen) == 1

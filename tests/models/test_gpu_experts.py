@@ -1,6 +1,7 @@
 """What a checkpoint's experts become on the GPU. `GpuExperts` runs on the CPU too, slowly."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from moekit.golden.compare import EXACT, assert_close
 from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import CpuExperts, GpuExperts, load_model
-from moekit.kernels.checkpoints import Gating, Geometry, StreamedLayer, unstack
+from moekit.kernels.checkpoints import Gating, Geometry, StreamedLayer, unstack, warn_of_growth
 from moekit.kernels.checkpoints._encodings import decode
 from moekit.kernels.checkpoints._stored import read_header
 from moekit.kernels.models import _checkpoint, pack_model
@@ -116,6 +117,26 @@ def test_mxfp4_keeps_its_values(tmp_path):
     reference, layer = formats.gpt_oss_mxfp4(tmp_path), first_layer(tmp_path)
     assert [layer.gpu_format(f) for f in (None, "fp8", "bf16")] == ["group4", "group4", None]
     assert_exact(placed(layer), reference)
+
+
+@pytest.mark.parametrize(
+    ("format", "on_gpu", "wanted"),
+    [
+        (None, ALL, ["24 bfloat16"]),
+        (None, [1, 4], ["18 int8", "6 bfloat16"]),
+        ("fp8", [1, 4], ["18 int8", "6 fp8"]),
+        ("int8", [1, 4], ["24 int8"]),
+        ("int4", ALL, []),
+    ],
+)
+def test_the_warning_of_growth_names_what_each_side_holds(
+    format, on_gpu, wanted, tmp_path, recwarn
+):
+    formats.gguf_file("mixtral", path := tmp_path / "model.gguf", ["Q5_0"] * 3)
+    tiny.copy("mixtral", tmp_path)
+    warn_of_growth([first_layer(path)], format, [on_gpu], torch.bfloat16)
+    found = (re.match(r"(\d+) expert matrices .* become (\w+),", str(w.message)) for w in recwarn)
+    assert [" ".join(match.groups()) for match in found if match] == wanted
 
 
 def test_a_packed_folder_serves_both_sides(tmp_path):
