@@ -23,13 +23,13 @@ _thread = threading.local()
 
 def wait_for_the_cpu(model: Any, device: torch.device) -> None:
     """Raises if its experts failed in the current stream's work."""
-    _capture.wait(device)
+    offload.wait_for_stream(device)
     try:
         offload.check(model)
     except Exception:
         # A step that ran ahead may fail too, and must not be blamed on a later call.
         _capture.join(device)
-        _capture.wait(device)
+        offload.wait_for_stream(device)
         with contextlib.suppress(Exception):
             offload.check(model)
         raise

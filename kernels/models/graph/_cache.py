@@ -71,16 +71,6 @@ class Context:
         self.layers.add(layer)
 
 
-def _stock_tensor(name: str) -> property:
-    def read(layer: "BoundLayer") -> Any:
-        return getattr(layer.release(), name)
-
-    def write(layer: "BoundLayer", tensor: Any) -> None:
-        setattr(layer.release(), name, tensor)
-
-    return property(read, write)
-
-
 class BoundLayer(_FULL):  # type: ignore[misc, valid-type]
     """The stock layer would hold the positions from `first` to `length` of the buffers."""
 
@@ -88,8 +78,8 @@ class BoundLayer(_FULL):  # type: ignore[misc, valid-type]
     buffers: tuple[Tensor, Tensor]
     first: int
     length: int
-    keys: Any = _stock_tensor("keys")
-    values: Any = _stock_tensor("values")
+    keys: Any = _transformers.stock_tensor("keys")
+    values: Any = _transformers.stock_tensor("values")
 
     def views(self) -> list[Tensor]:
         return [buffer[:, :, self.first : self.length] for buffer in self.buffers]

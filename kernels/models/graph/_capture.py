@@ -116,15 +116,8 @@ def join(device: torch.device) -> None:
         torch.accelerator.current_stream(device.index).wait_stream(_replay_stream(device))
 
 
-def wait(device: torch.device) -> None:
-    """Sleeps until the current stream is idle. Spinning would take a core from the experts."""
-    if device.type == "cuda":
-        event = torch.cuda.Event(blocking=True)
-        torch.cuda.current_stream(device).record_event(event).synchronize()
-
-
 # The allocators refer to a graph whose capture did not end properly.
-_spoilt: list[torch.cuda.CUDAGraph] = []
+_unfinished: list[torch.cuda.CUDAGraph] = []
 
 
 @contextlib.contextmanager
@@ -147,7 +140,7 @@ def _recording(device: torch.device, pool: Any) -> Iterator[torch.cuda.CUDAGraph
         try:
             graph.capture_end()
         except RuntimeError:
-            _spoilt.append(graph)
+            _unfinished.append(graph)
             with contextlib.suppress(RuntimeError):  # Newer versions of torch have done it.
                 torch._C._cuda_endAllocateToPool(device.index, pool)
         raise

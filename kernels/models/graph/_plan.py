@@ -7,12 +7,12 @@ import torch
 from moekit.kernels.models._module import PackedExperts
 from moekit.kernels.models.graph._describe import describe
 from moekit.kernels.models.graph._steps import FusedStep, ModuleStep
-from moekit.kernels.models.native import _calls
+from moekit.kernels.models.native import _calls, _probe
 from moekit.kernels.models.native._parts import check_unedited
 from moekit.kernels.models.native._snapshot import Hooks, Snapshot
 
 
-def _outline(model: Any) -> tuple[Any, ...]:
+def _top_level(model: Any) -> tuple[Any, ...]:
     """A snapshot of the model itself would keep it alive until the next garbage collection."""
     return type(model).forward, model.training, dict(vars(model.config)), *model._modules.values()
 
@@ -39,18 +39,13 @@ class Plan:
             check_unedited(modules, takes_adapters=True)
         except ValueError as error:
             self.obstacle = str(error)
-        if any(
-            t.device != self.device
-            for m in modules
-            for t in m._parameters.values()
-            if t is not None
-        ):
+        if any(parameter.device != self.device for parameter in model.parameters()):
             self.obstacle = "its weights are on several devices"
         # Some rotary embeddings rewrite their buffers, which concerns only the graphs.
         rotary = getattr(model.base_model, "rotary_emb", None)
         self._snapshot = Snapshot(module for module in modules if module is not rotary)
         self._rotary = [] if rotary is None else [rotary]
-        self._outline = _outline(model)
+        self._top_level = _top_level(model)
         # A configuration's attributes are slow to read.
         self.settings = {name: getattr(model.config, name, False) for name in _calls.OUTPUTS}
         self.settings["return_dict"] = getattr(model.config, "return_dict", True)
@@ -66,7 +61,7 @@ class Plan:
         self._version = _Version(self._snapshot, self._rotary_snapshot)
 
     def holds(self, model: Any) -> bool:
-        is_same = self._outline == _outline(model) and self._adapters == self._copies
+        is_same = self._top_level == _top_level(model) and self._adapters == self._copies
         return is_same and self._snapshot.holds()
 
     def needs_gradients(self) -> bool:
@@ -81,13 +76,9 @@ class Plan:
     def step(self, model: Any) -> FusedStep | ModuleStep:
         """The first call runs the model's modules, so there must be no hooks."""
         if self._step is None:
-            try:
-                with torch.no_grad(), torch.device("cpu"):
-                    self._step = FusedStep(
-                        model, describe(model, self.device), self.has_cpu_experts
-                    )
-            except Exception as error:  # An unknown model may fail in any way on the probe.
-                is_ours = type(error) is ValueError
-                self.unfused = str(error) if is_ours else f"it is unknown ({error!r})"
+            described, self.unfused = _probe.attempt(lambda: describe(model, self.device))
+            if described is None:
                 self._step = ModuleStep(model)
+            else:
+                self._step = FusedStep(model, described, self.has_cpu_experts)
         return self._step

@@ -70,10 +70,9 @@ class FusedStep:
         if cache is None and _calls.setting(model, named, "use_cache"):
             cache = transformers.DynamicCache(config=self._base.config)
         if cache is not None:
-            layers = [_native_cache.find_layer(cache, *pair) for pair in enumerate(decoder.windows)]
-            lengths = {None if layer is None else int(layer.get_seq_length()) for layer in layers}
-            if len(lengths) > 1 or (past := lengths.pop()) is None:  # type: ignore[assignment]
+            if (found := _native_cache.find_layers(cache, enumerate(decoder.windows))) is None:
                 return None
+            _, past = found
         x = self._embed(named)
         if x.dtype is not decoder.ops.dtype or (places := _calls.places(named, x, past)) is None:
             return None

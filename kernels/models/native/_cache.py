@@ -4,6 +4,7 @@ A layer becomes paged when native attention uses it. It turns back into the stoc
 anything reads or sets its tensors, so whatever transformers or a user does with them stays right.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,29 +17,17 @@ from moekit.kernels.decoder.description import CacheShape
 from moekit.kernels.models.native import _transformers
 
 
-def _stock_tensor(name: str) -> property:
-    def read(layer: "PagedLayer") -> Any:
-        layer.unpage()
-        return getattr(layer, name)
-
-    def write(layer: "PagedLayer", tensor: Any) -> None:
-        layer.unpage()
-        setattr(layer, name, tensor)
-
-    return property(read, write)
-
-
 class PagedLayer(DynamicLayer):
     paged: KvCache
     dtype: torch.dtype
-    keys: Any = _stock_tensor("keys")
-    values: Any = _stock_tensor("values")
+    keys: Any = _transformers.stock_tensor("keys")
+    values: Any = _transformers.stock_tensor("values")
 
     def first_position(self) -> int:
         """Where the stock layer's tensors would start."""
         return 0
 
-    def unpage(self) -> None:
+    def release(self) -> Any:
         keys, values = self.paged.read(self.first_position(), self.paged.length)
         _, _, rank, is_latent = self.paged.shape
         if is_latent:  # transformers keeps the latent as the keys, and the rotary part as values.
@@ -46,6 +35,7 @@ class PagedLayer(DynamicLayer):
         del self.paged
         self.__class__ = type(self).__bases__[-1]
         self.keys, self.values = keys.to(self.dtype), values.to(self.dtype)
+        return self
 
     def get_seq_length(self) -> int:
         return self.paged.length
@@ -74,10 +64,21 @@ class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
         return self.kept_from
 
 
-def find_layer(cache: Any, index: int, window: int) -> Any:
-    """The cache's layer, or None if native attention with this window cannot use it."""
+def find_layers(cache: Any, windows: Iterable[tuple[int, int]]) -> tuple[list[Any], int] | None:
+    """The layer for each pair of an index and a window, and their common length.
+
+    Returns None if a described attention cannot use them.
+    """
     if type(cache) is not transformers.DynamicCache or cache.offloading:
         return None
+    layers = [_find_layer(cache, index, window) for index, window in windows]
+    lengths = {None if layer is None else int(layer.get_seq_length()) for layer in layers}
+    if len(lengths) > 1 or (length := lengths.pop()) is None:
+        return None
+    return layers, length
+
+
+def _find_layer(cache: Any, index: int, window: int) -> Any:
     while cache.layer_class_to_replicate and len(cache.layers) <= index:
         cache.layers.append(cache.layer_class_to_replicate())
     layer = cache.layers[index] if index < len(cache.layers) else None

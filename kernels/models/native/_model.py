@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from moekit.kernels.base.cpu import CpuPool
-from moekit.kernels.models.native import _cache, _calls, _run, _transformers, _wiring
+from moekit.kernels.models.native import _cache, _calls, _probe, _run, _transformers, _wiring
 from moekit.kernels.models.native._parts import (
     MODEL_CALL,
     AttentionPart,
@@ -37,9 +37,14 @@ class _Whole(Override):
         self._cache_name = _transformers.cache_name(self.stock)
         self._snapshot: Snapshot | None = None
         self._hooks = Hooks([])
+        self._wiring: Wiring | None = None
 
     def check(self) -> Wiring:
         raise NotImplementedError
+
+    def _checked(self, modules: list[nn.Module]) -> Wiring:
+        check_unedited(modules)
+        return self.check()
 
     def wiring(self) -> Wiring | None:
         if self._snapshot is not None and not self._snapshot.holds():
@@ -49,14 +54,7 @@ class _Whole(Override):
             self._hooks = Hooks(modules[1:])
             if self._hooks:  # The check would call them.
                 return None
-            try:
-                with torch.no_grad(), torch.device("cpu"):
-                    check_unedited(modules[1:])
-                    self._wiring: Wiring | None = self.check()
-            except ValueError as error:
-                self._wiring, self._reason = None, str(error)
-            except Exception as error:  # An unknown model may fail in any way on the probe.
-                self._wiring, self._reason = None, f"the native step does not know it ({error!r})"
+            self._wiring, self._reason = _probe.attempt(lambda: self._checked(modules[1:]))
             # The step calls this module itself, and some kinds rewrite their buffers in every call.
             rotary = getattr(self.module.base_model, "rotary_emb", None)
             self._snapshot = Snapshot(module for module in modules if module is not rotary)
@@ -89,12 +87,10 @@ class _Whole(Override):
         if cache is None and _calls.setting(self.module, named, "use_cache"):
             cache = transformers.DynamicCache(config=base.config)
         if cache is not None:
-            layers = [
-                _cache.find_layer(cache, p.module.layer_idx, p.window) for p in wiring.attentions
-            ]
-            lengths = {None if layer is None else layer.get_seq_length() for layer in layers}
-            if len(lengths) > 1 or (past := lengths.pop()) is None:  # type: ignore[assignment]
+            windows = ((part.module.layer_idx, part.window) for part in wiring.attentions)
+            if (found := _cache.find_layers(cache, windows)) is None:
                 return None
+            layers, past = found
         if (places := _calls.places(named, x, past)) is None:
             return None
         positions, mask = places

@@ -109,19 +109,16 @@ class Part(Override):
         """Returns None if the call needs transformers."""
         raise NotImplementedError
 
+    def _checked(self, modules: list[nn.Module]) -> Decoder:
+        check_unedited(modules)
+        return self.check()
+
     def decoder(self) -> Decoder | None:
         """The module as it is now, checked; None if it has to run in transformers."""
         if self._snapshot is None or not self._snapshot.holds():
             modules = list(self.module.modules())
             self._hooks = Hooks(modules)
-            try:
-                with torch.no_grad(), torch.device("cpu"):
-                    check_unedited(modules)
-                    self._decoder = self.check()
-            except ValueError as error:
-                self._decoder, self._reason = None, str(error)
-            except Exception as error:  # An unknown module may fail in any way on the probe.
-                self._decoder, self._reason = None, f"the native step does not know it ({error!r})"
+            self._decoder, self._reason = _probe.attempt(lambda: self._checked(modules))
             self._snapshot = Snapshot(modules)
         return None if self._hooks else self._decoder
 
@@ -185,10 +182,9 @@ class AttentionPart(Part):
         if len(angles) != 2 or any(t.shape[1:] != (x.shape[1], self.angles) for t in angles):
             return None
         if cache is not None:
-            layers = [_cache.find_layer(cache, self.module.layer_idx, self.window)]
-            if layers[0] is None:
+            if (found := _cache.find_layers(cache, [(self.module.layer_idx, self.window)])) is None:
                 return None
-            past = layers[0].get_seq_length()
+            layers, past = found
         is_causal, keys = self.padding_in(mask, x, past)
         if not is_causal:
             return None

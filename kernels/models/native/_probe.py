@@ -17,6 +17,7 @@ from moekit.kernels.models.native._run import Batch, run_batch
 _TOKENS = 12
 _RECORDING = "moekit_probe"
 _Guess = TypeVar("_Guess")
+_Result = TypeVar("_Result")
 
 
 class AttentionCase(NamedTuple):
@@ -42,6 +43,16 @@ def random_tokens(hidden: int, largest: float) -> Tensor:
         * torch.linspace(0, 1, _TOKENS).mul(torch.tensor(2 * largest).log()).exp()[:, None]
         / 2
     )
+
+
+def attempt(check: Callable[[], _Result]) -> tuple[_Result | None, str]:
+    """Runs a check of a description. Returns its result, or None and the reason for the user."""
+    try:
+        with torch.no_grad(), torch.device("cpu"):
+            return check(), ""
+    except Exception as error:  # An unknown model may fail in any way on the probe.
+        is_ours = type(error) is ValueError
+        return None, str(error) if is_ours else f"moekit does not know it ({error!r})"
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:

@@ -63,8 +63,8 @@ def run_batch(
     except OverflowError:
         # bfloat16 has float32's range, so it takes what float16 cannot.
         for layer in layers or ():
-            if hasattr(layer, "paged"):
-                layer.unpage()
+            if isinstance(layer, _cache.PagedLayer):
+                layer.release()
         return _run(decoder, batch, layers, torch.bfloat16, is_residual, kept_logits)
 
 

@@ -162,3 +162,15 @@ def with_layers(cache: Any, layers: list[Any]) -> Any:
     other = copy.copy(cache)
     other.layers = layers
     return other
+
+
+def stock_tensor(name: str) -> property:
+    """A tensor of a cache layer whose `release` turns it back into the stock layer."""
+
+    def read(layer: Any) -> Any:
+        return getattr(layer.release(), name)
+
+    def write(layer: Any, tensor: Any) -> None:
+        setattr(layer.release(), name, tensor)
+
+    return property(read, write)

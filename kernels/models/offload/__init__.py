@@ -4,10 +4,11 @@ import weakref
 
 import torch
 
+from moekit.kernels.models.offload._lifetime import wait_for_stream
 from moekit.kernels.models.offload._offload import Offload, check_share
 from moekit.kernels.models.offload._streaming import CpuLayer, buffer_bytes
 
-__all__ = ["CpuLayer", "Offload", "buffer_bytes", "check", "check_share"]
+__all__ = ["CpuLayer", "Offload", "buffer_bytes", "check", "check_share", "wait_for_stream"]
 
 _found: "weakref.WeakKeyDictionary[torch.nn.Module, set[Offload]]" = weakref.WeakKeyDictionary()
 
