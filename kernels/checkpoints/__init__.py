@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from moekit.kernels.checkpoints._files import MANIFEST, SMALL_FILES, Files
+from moekit.kernels.checkpoints._files import MANIFEST, Files
 from moekit.kernels.checkpoints._growth import warn_of_growth
 from moekit.kernels.checkpoints._layers import (
     Gating,
@@ -17,7 +17,6 @@ from moekit.kernels.checkpoints._packed import (
     FIRST_DENSE_FILE,
     QUANT_METHOD,
     PackedFolder,
-    check_destination,
     write_packed,
 )
 from moekit.kernels.checkpoints._packed_dense import PackedDense, PackedDenseWriter
@@ -31,7 +30,6 @@ __all__ = [
     "FIRST_DENSE_FILE",
     "MANIFEST",
     "QUANT_METHOD",
-    "SMALL_FILES",
     "CheckpointError",
     "Files",
     "Gating",
@@ -44,7 +42,6 @@ __all__ = [
     "Rearranged",
     "StreamedLayer",
     "Weight",
-    "check_destination",
     "cpu_conversion",
     "open_gguf",
     "read_header",

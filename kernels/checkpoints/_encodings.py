@@ -11,7 +11,6 @@ import torch
 from moekit.kernels.checkpoints._integers import Awq, Gptq, PackedInt
 from moekit.kernels.checkpoints._stored import CheckpointError, Stored
 from moekit.kernels.checkpoints._weights import (
-    GROUP,
     MXFP4,
     Scheme,
     Weight,
@@ -19,6 +18,7 @@ from moekit.kernels.checkpoints._weights import (
     scaled_e2m1,
 )
 from moekit.kernels.formats import fp8
+from moekit.kernels.formats.group4 import GROUP_SIZE
 
 _METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt", "modelopt_fp4", "gptq", "awq")
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
@@ -108,7 +108,7 @@ class Mxfp4(Weight):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.scales.shape[:-1], self.scales.shape[-1] * GROUP)
+        return (*self.scales.shape[:-1], self.scales.shape[-1] * GROUP_SIZE)
 
     @property
     def scheme(self) -> Scheme:
@@ -283,8 +283,8 @@ def _grouped(scheme: Mapping[str, Any]) -> bool:
 def _mxfp4(values: Stored, scales: Stored) -> Weight:
     if values.dtype != torch.uint8 or scales.dtype.itemsize != 1 or len(scales.shape) < 2:
         raise values.error(f"is {values.dtype} with {scales.dtype} scales, which is not MXFP4")
-    flat = (*scales.shape[:-1], scales.shape[-1] * GROUP // 2)
-    if values.shape not in ((*scales.shape, GROUP // 2), flat):
+    flat = (*scales.shape[:-1], scales.shape[-1] * GROUP_SIZE // 2)
+    if values.shape not in ((*scales.shape, GROUP_SIZE // 2), flat):
         raise scales.error(f"has shape {list(scales.shape)}, but scales {list(values.shape)} bytes")
     return Mxfp4(values, scales)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,12 @@ class Files:
 
     def is_packed(self) -> bool:
         return (self.folder / MANIFEST).is_file()
+
+    def copy_small_files(self, folder: Path) -> None:
+        """Leaves out those that list weights, since the weights are not copied."""
+        for path in {path for pattern in SMALL_FILES for path in self.folder.glob(pattern)}:
+            if path.is_file() and not path.name.endswith(".index.json") and path.name != MANIFEST:
+                shutil.copyfile(path, folder / path.name)
 
     def fetch(self, names: Iterable[str]) -> None:
         missing = [name for name in names if not (self.folder / name).is_file()]

@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 
 from moekit.kernels.checkpoints._stored import Stored
-from moekit.kernels.checkpoints._weights import GROUP, INT4_TABLE, Scheme, Weight
-from moekit.kernels.formats.group4 import nibbles
+from moekit.kernels.checkpoints._weights import INT4_TABLE, Scheme, Weight
+from moekit.kernels.formats.group4 import GROUP_SIZE, nibbles
 
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 # The nibble of an AWQ word that holds each of its eight rows.
@@ -49,7 +49,7 @@ class PackedInt(Weight):
 
     @functools.cached_property
     def _scheme(self) -> Scheme | None:
-        fits = self.bits == 4 and self.group % GROUP == 0 and self.columns % GROUP == 0
+        fits = self.bits == 4 and self.group % GROUP_SIZE == 0 and self.columns % GROUP_SIZE == 0
         if (
             not fits
             or self.scales.dtype not in _SIXTEEN_BIT
@@ -63,8 +63,8 @@ class PackedInt(Weight):
     def groups(self) -> tuple[torch.Tensor, ...]:
         assert self.scheme is not None
         parts = [self._scales(), *([] if self.scheme.table else [self._zeros()])]
-        repeated = (part.repeat_interleave(self.group // GROUP, -1) for part in parts)
-        return self._codes(), *(part[:, : self.columns // GROUP] for part in repeated)
+        repeated = (part.repeat_interleave(self.group // GROUP_SIZE, -1) for part in parts)
+        return self._codes(), *(part[:, : self.columns // GROUP_SIZE] for part in repeated)
 
     def read(self) -> torch.Tensor:
         if (groups := self._reordered_groups()) is None:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
-from moekit.kernels.checkpoints._weights import GROUP, Scheme, Weight
+from moekit.kernels.checkpoints._weights import Scheme, Weight
 from moekit.kernels.cpu_moe import CpuExperts, CpuPool
 from moekit.kernels.formats import FP8, UNGATED, fp8
+from moekit.kernels.formats.group4 import GROUP_SIZE
 from moekit.kernels.gpu_experts import GpuExperts, expert_nbytes
 
 Triple = tuple[Any, torch.Tensor, torch.Tensor]  # The gate may be None.
@@ -202,10 +203,8 @@ class StreamedLayer(Layer):
 
         Stored four-bit values are smaller than int8 and more exact than a second quantisation.
         """
-        if (
-            format == "bf16"
-            or (self.geometry.hidden_size | self.geometry.intermediate_size) % GROUP
-        ):
+        sides = self.geometry.hidden_size, self.geometry.intermediate_size
+        if format == "bf16" or any(side % GROUP_SIZE for side in sides):
             return None, None
         experts = range(len(self.experts))
         inward, down = ({weight.scheme for weight in weights} for weights in self.weights(experts))

@@ -23,7 +23,7 @@ import torch
 from moekit import _files
 from moekit._machine import available_memory
 from moekit.kernels.base import checksums
-from moekit.kernels.checkpoints._files import MANIFEST, SMALL_FILES, Files
+from moekit.kernels.checkpoints._files import MANIFEST, Files
 from moekit.kernels.checkpoints._layers import Geometry, Layer, Triple
 from moekit.kernels.checkpoints._packed_dense import PackedDense
 from moekit.kernels.checkpoints._stored import CheckpointError, header_bytes, read_header, read_json
@@ -198,10 +198,6 @@ def _verify_files(folder: Path, recorded: Mapping[str, str]) -> None:
         )
 
 
-def check_destination(destination: Path) -> None:
-    _files.check_new_folder(destination)
-
-
 def write_packed(
     destination: Path,
     source: Files,
@@ -215,7 +211,9 @@ def write_packed(
     """
     experts: dict[str, str] = {}  # Each file's format.
     with _files.new_folder(destination, last=MANIFEST) as folder:
-        _copy_small_files(source, folder)
+        source.copy_small_files(folder)
+        config = source.read_config()[0] | _FOR_TRANSFORMERS
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         for layer in layers:
             layer.save(path := folder / f"experts-{len(experts):05}.safetensors")
             experts[path.name] = layer.format
@@ -227,14 +225,6 @@ def write_packed(
         manifest["checksum"] = _manifest_checksum(manifest)
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return list(experts.values())
-
-
-def _copy_small_files(source: Files, folder: Path) -> None:
-    for path in {path for pattern in SMALL_FILES for path in source.folder.glob(pattern)}:
-        if path.is_file() and not path.name.endswith(".index.json") and path.name != MANIFEST:
-            shutil.copyfile(path, folder / path.name)
-    config = source.read_config()[0] | _FOR_TRANSFORMERS
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _write_shard(shard: dict[str, torch.Tensor], folder: Path, index: int) -> str:

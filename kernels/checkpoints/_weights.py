@@ -9,7 +9,6 @@ import torch
 from moekit.kernels.checkpoints._stored import Stored
 from moekit.kernels.formats.group4 import MATRIX_TYPES, GroupMatrix, nibbles
 
-GROUP = 32
 INT4_TABLE = tuple(range(-8, 8))
 # Twice the e2m1 values, which makes them integers. `halved_e8m0` makes up for it.
 MXFP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)

@@ -1,6 +1,5 @@
 """Which dense layers `dense_format` packs, and their packing."""
 
-import collections
 import warnings
 
 import torch
@@ -10,7 +9,7 @@ from moekit.kernels.checkpoints import CheckpointError
 from moekit.kernels.cpu_matmul import PackedMatrix
 from moekit.kernels.formats import DENSE_FORMATS
 from moekit.kernels.models._checkpoint import Checkpoint
-from moekit.kernels.models._linear import PackedLinear
+from moekit.kernels.models._linear import PackedLinear, tied_parameters
 
 # MLA's kv_b_proj is left out, since attention on the latent cache reads it by rows and by columns.
 _NAMES = frozenset(
@@ -94,11 +93,10 @@ def pack_linears(
     model: torch.nn.Module, checkpoint: Checkpoint, format: str, pool: CpuPool | None
 ) -> None:
     """Reads and packs one weight at a time. The model holds only stand-ins for the untied ones."""
-    parameters = model.named_parameters(remove_duplicate=False)
-    uses = collections.Counter(id(parameter) for _, parameter in parameters)
+    shared = tied_parameters(model)
     for name, source in dense_layers(checkpoint).items():
         layer = model.get_submodule(name)
         weight, bias = layer.get_parameter("weight"), layer._parameters["bias"]
         matrix = pack_weight(checkpoint, source, format, pool)
-        tied = weight if uses[id(weight)] > 1 else None
+        tied = weight if weight in shared else None
         model.set_submodule(name, PackedLinear(matrix, bias, weight.dtype, tied))

@@ -17,7 +17,7 @@ from typing import Any
 import transformers
 from transformers.integrations.gguf import gguf_tokenizer_mapping, read_gguf_metadata
 
-from moekit.kernels.checkpoints import SMALL_FILES, CheckpointError, Files
+from moekit.kernels.checkpoints import CheckpointError, Files
 
 # Each table gives the GGUF key of transformers' settings. All of these must be in the file.
 _COMMON = {
@@ -190,8 +190,6 @@ def with_tokenizer(files: Files, path: Path) -> Files:
         warnings.warn(f"the packed folder gets no tokenizer: {error}", stacklevel=3)
         return files
     completed = _temporary(files.name)
-    for file in (file for pattern in SMALL_FILES for file in files.folder.glob(pattern)):
-        if file.is_file():
-            shutil.copyfile(file, completed.folder / file.name)
+    files.copy_small_files(completed.folder)
     tokenizer.save_pretrained(completed.folder)
     return completed

@@ -153,15 +153,19 @@ def narrowable_linears(model: torch.nn.Module) -> list[str]:
     return [name for name in names if name.rpartition(".")[2] in listed]
 
 
+def tied_parameters(model: torch.nn.Module) -> set[torch.nn.Parameter]:
+    uses = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    return {parameter for parameter, count in uses.items() if count > 1}
+
+
 def narrow_linears(model: torch.nn.Module, pool: CpuPool) -> None:
     """Replaces each listed float32 layer whose values all fit bf16."""
-    parameters = model.named_parameters(remove_duplicate=False)
-    uses = collections.Counter(id(parameter) for _, parameter in parameters)
+    shared = tied_parameters(model)
     for name in narrowable_linears(model):
         layer = model.get_submodule(name)
         weight = layer.get_parameter("weight")
         if (narrow := narrowed(weight.detach())) is not None:
-            tied = weight if uses[id(weight)] > 1 else None
+            tied = weight if weight in shared else None
             model.set_submodule(name, WideningLinear(narrow, layer._parameters["bias"], pool, tied))
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers.utils.logging import tqdm
 
+from moekit._files import check_new_folder
 from moekit.kernels.checkpoints import (
     CheckpointError,
     PackedDenseWriter,
-    check_destination,
     warn_of_growth,
     write_packed,
 )
@@ -56,7 +56,7 @@ def pack_model(
         raise ValueError(
             "calibration only changes int4 weights: set format or dense_format to int4"
         )
-    check_destination(destination := Path(destination).expanduser())  # Before any download.
+    check_new_folder(destination := Path(destination).expanduser())  # Before any download.
     text = None if calibration_text is None else read_text(Path(calibration_text))
     checkpoint = open_checkpoint(name_or_dir, gguf_file, revision, adapter=adapter)
     _check_source(checkpoint, format, dense_format, calibrating=text is not None)

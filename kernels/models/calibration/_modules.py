@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from moekit.kernels.base.cpu import CpuPool
 from moekit.kernels.checkpoints import Layer
 from moekit.kernels.cpu_matmul import error_shares, pack_with_feedback
+from moekit.kernels.formats import layer_formats
 from moekit.kernels.formats.gating import activate, derivatives
 from moekit.kernels.models.calibration import _hessian
 from moekit.kernels.models.calibration._progress import Progress
@@ -90,7 +91,7 @@ class StreamedExperts(torch.nn.Module):
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         layer, rounder, geometry = self._layer, self._rounder, self._layer.geometry
         # A checkpoint's own four-bit values are kept, in gate and up, in down, or in all three.
-        formats = layer.pack([0], self._format, rounder.pool).format.split("+")
+        formats = layer_formats(layer.cpu_format(self._format))
         shared = _estimate(geometry.name, x, _hessian.HIDDEN) if formats[0] == "int4" else None
         rows, ids, weights = x.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
         y, strips = torch.zeros_like(rows), {}

@@ -18,6 +18,7 @@ from moekit.kernels.base.cpu import CpuPool, pool_or_default
 from moekit.kernels.checkpoints import Layer, StreamedLayer
 from moekit.kernels.cpu_matmul import PackedMatrix
 from moekit.kernels.cpu_moe import CpuExperts
+from moekit.kernels.formats import layer_formats
 from moekit.kernels.models._architectures import install_experts
 from moekit.kernels.models._checkpoint import Checkpoint
 from moekit.kernels.models._dense import dense_layers, tied_weights
@@ -48,7 +49,7 @@ class Calibration:
                 if data is not None:
                     matrix.import_expert(expert, data.data_ptr())
         rare = sorted(set(range(packed.num_experts)) - set(strips))
-        if rare and "int4" in packed.format.split("+"):
+        if rare and "int4" in layer_formats(packed.format):
             self.record["uncalibrated_experts"][name] = rare
 
     def dense(self, name: str, pool: CpuPool | None) -> PackedMatrix | None:
@@ -68,7 +69,7 @@ def calibrate(
     destination: Path,
 ) -> Iterator[Calibration]:
     """The work is kept beside `destination`, for another attempt, until the block has succeeded."""
-    formats = (layer.pack([0], format, pool).format.split("+") for layer in checkpoint.layers)
+    formats = (layer_formats(layer.cpu_format(format)) for layer in checkpoint.layers)
     if dense_format != "int4" and not any("int4" in parts for parts in formats):
         raise ValueError(
             f"calibration would change nothing: the experts of {checkpoint.files.name} keep their "
