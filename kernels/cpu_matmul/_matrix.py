@@ -32,13 +32,13 @@ def multiply_plain(pool: CpuPool, x: torch.Tensor, weight: torch.Tensor) -> torc
     x, y = x.contiguous(), x.new_empty((*x.shape[:-1], rows))
     if x.numel():
         source = x.data_ptr(), DTYPE_CODES[x.dtype], columns
-        matrix = (
-            find_isa().name,
+        matrix, tokens = (
             (weight.data_ptr(), DTYPE_CODES[weight.dtype], columns),
-            rows,
-            columns,
+            x.numel() // columns,
         )
-        _native.multiply_plain(pool.native, *matrix, source, x.numel() // columns, y.data_ptr())
+        _native.multiply_plain(
+            pool.native, find_isa().name, matrix, rows, columns, source, tokens, y.data_ptr()
+        )
     return y
 
 

@@ -42,9 +42,8 @@ class Packed:
         strip_bytes, experts, views = size // slices[-1][1], self.spec.num_experts, []
         for begin, end, start in slices:
             if end > begin:
-                array = (ctypes.c_uint8 * (experts * (end - begin) * strip_bytes)).from_address(
-                    start
-                )
+                nbytes = experts * (end - begin) * strip_bytes
+                array = (ctypes.c_uint8 * nbytes).from_address(start)
                 array.owner = self  # The tensor holds the array, and so this memory.
                 views.append(torch.frombuffer(array, dtype=torch.uint8).view(experts, -1))
         return views

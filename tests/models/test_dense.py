@@ -63,7 +63,9 @@ def test_a_model_that_is_moved_off_the_cpu_takes_expanded_weights():
 def test_transformers_never_reads_a_weight_that_is_packed(monkeypatch):
     read, original = [], _pretrained._Unread.__getitem__
     monkeypatch.setattr(
-        _pretrained._Unread, "__getitem__", lambda self, i: read.append(self.name) or original(self, i)
+        _pretrained._Unread,
+        "__getitem__",
+        lambda self, i: read.append(self.name) or original(self, i),
     )
     load("mixtral")
     assert read and not [name for name in read if "proj" in name or "lm_head" in name]

@@ -33,8 +33,7 @@ def reserved_bytes(config: Any, dtype: torch.dtype, context: int) -> int:
     slots = min(context, _EXPERT_TOKENS) * size("num_experts_per_tok", default=8)
     prompt = context * per_token + slots * per_slot
     # The graphs of short prompts keep a cache and activations of their own.
-    short = min(context, MAX_TOKENS) * prompt // context + MAX_TOKENS * cache // capacity_for(
-        context
-    )
+    short = min(context, MAX_TOKENS) * prompt // context
+    short += MAX_TOKENS * cache // capacity_for(context)
     # A growing cache holds one layer twice, and a prompt runs beside the last one's spare context.
     return cache + layer + min(cache, SPARE_BYTES) + prompt + short + _FIXED_BYTES

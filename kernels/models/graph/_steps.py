@@ -78,18 +78,12 @@ class FusedStep:
             return None
         cos, sin = self._angles(x, places[0])
         prompt = Prompt(len(x), None if cache is None else _transformers.appender(cache), places[1])
-        if (
-            self._captures_prompts
-            and not past
-            and prompt.mask is None
-            and PromptGraphs.suit(decoder, x)
-        ):
-            # If the capture runs out of memory, its pool cannot be used again.
-            prompts, self._prompts = (
-                self._prompts or PromptGraphs(decoder, cos.shape[-1], x.device),
-                None,
-            )
-            hidden, self._prompts = prompts.run(x, cos, sin, prompt), prompts
+        is_plain = not past and prompt.mask is None
+        if self._captures_prompts and is_plain and PromptGraphs.suit(decoder, x):
+            prompts = self._prompts or PromptGraphs(decoder, cos.shape[-1], x.device)
+            self._prompts = None  # If the capture runs out of memory, its pool cannot be reused.
+            hidden = prompts.run(x, cos, sin, prompt)
+            self._prompts = prompts
         else:
             hidden = decoder.hidden_states(x, cos, sin, prompt)
         logits = decoder.logits(hidden[:, -named.get("logits_to_keep", 0) :])

@@ -44,6 +44,6 @@ def places(named: dict[str, Any], x: Tensor, past: int) -> tuple[Tensor, Tensor 
         mask is None and tokens > 1 and (positions.diff() != 1).any()
     ):
         return None
-    return positions, None if mask is None or mask.all() else mask.to(
-        x.device, torch.bool
-    ).contiguous()
+    if mask is None or mask.all():
+        return positions, None
+    return positions, mask.to(x.device, torch.bool).contiguous()

@@ -3,7 +3,6 @@
 import warnings
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor, nn
 

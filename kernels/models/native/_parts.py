@@ -188,10 +188,8 @@ class AttentionPart(Part):
         is_causal, keys = self.padding_in(mask, x, past)
         if not is_causal:
             return None
-        batch = _run.Batch(x, angles[0], angles[1], keys)
-        return _run.run_batch(
-            decoder, batch, layers, stored_dtype(decoder, x.dtype), is_residual=False
-        ), None
+        batch, stored = _run.Batch(x, angles[0], angles[1], keys), stored_dtype(decoder, x.dtype)
+        return self.as_result(_run.run_batch(decoder, batch, layers, stored, is_residual=False))
 
     def padding_in(self, mask: Any, x: Tensor, past: int) -> tuple[bool, Tensor | None]:
         """Whether transformers' mask is causal but for padding, and if so which keys are real."""
@@ -201,12 +199,8 @@ class AttentionPart(Part):
             return tokens == 1 or (is_sdpa and past == 0), None
         if type(mask) is not Tensor or mask.dim() != 4 or mask.shape[1:3] != (1, tokens):
             return False, None
-        keys = mask.shape[3]
-        if (
-            not min(past, self.window - 1 if self.window else past) + tokens
-            <= keys
-            <= past + tokens
-        ):
+        keys, visible = mask.shape[3], min(past, self.window - 1) if self.window else past
+        if not visible + tokens <= keys <= past + tokens:
             return False, None
         seen = mask[:, 0] if mask.dtype is torch.bool else mask[:, 0] == 0
         if mask.dtype is not torch.bool and not (seen | (mask[:, 0] < -1e4)).all():
@@ -216,6 +210,5 @@ class AttentionPart(Part):
         # A padding token's own row may say anything.
         if ((seen != (causal & real[:, None])) & real[:, -tokens:, None]).any():
             return False, None
-        return True, torch.nn.functional.pad(
-            real.expand(batch, keys), (past + tokens - keys, 0)
-        ).contiguous()
+        padded = nn.functional.pad(real.expand(batch, keys), (past + tokens - keys, 0))
+        return True, padded.contiguous()

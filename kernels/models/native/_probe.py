@@ -38,11 +38,8 @@ class AttentionCase(NamedTuple):
 def random_tokens(hidden: int, largest: float) -> Tensor:
     """`[1, tokens, hidden]`, whose sizes grow to `largest`, to reach any clamp."""
     values = torch.randn(1, _TOKENS, hidden, generator=torch.Generator().manual_seed(0))
-    return (
-        values
-        * torch.linspace(0, 1, _TOKENS).mul(torch.tensor(2 * largest).log()).exp()[:, None]
-        / 2
-    )
+    sizes = torch.linspace(0, 1, _TOKENS).mul(torch.tensor(2 * largest).log()).exp()
+    return values * sizes[:, None] / 2
 
 
 def attempt(check: Callable[[], _Result]) -> tuple[_Result | None, str]:
@@ -111,9 +108,8 @@ def attention_case(module: Any, rotary: Any, hidden: int, device: torch.device) 
 
     reference, cache = _describe.bare_copy(module), transformers.DynamicCache()
     reference.config._attn_implementation_internal = _RECORDING
-    mask = torch.where(causal_mask(_TOKENS, _TOKENS, window), 0.0, -torch.inf)[None, None].to(
-        device
-    )
+    seen = causal_mask(_TOKENS, _TOKENS, window)[None, None]
+    mask = torch.where(seen, 0.0, -torch.inf).to(device)
     inputs = {"position_embeddings": (cos, sin), "attention_mask": mask, "position_ids": positions}
     wanted, _ = reference(
         hidden_states=x, **inputs, **{_transformers.cache_name(reference.forward): cache}

@@ -37,9 +37,8 @@ def _parts_of(layer: Any) -> list[Part]:
         vars(child).get("forward") for name, child in layer.named_children() if name not in NORMS
     ]
     parts.sort(key=lambda part: not isinstance(part, AttentionPart))
-    if list(map(type, parts)) != [AttentionPart, FeedForwardPart] or list(
-        layer.parameters(recurse=False)
-    ):
+    has_own_weights = bool(list(layer.parameters(recurse=False)))
+    if has_own_weights or list(map(type, parts)) != [AttentionPart, FeedForwardPart]:
         raise ValueError("not every layer is a native attention and a native feed-forward module")
     return parts
 

@@ -99,9 +99,8 @@ class Streamer:
 
     def warm_up(self, like: torch.Tensor) -> None:
         """Runs a token with no expert, which raises now if the GPU has no kernel for a layer."""
-        for experts in {
-            pieces[0].experts.format: pieces[0].experts for pieces in self._pieces
-        }.values():
+        by_format = {pieces[0].experts.format: pieces[0].experts for pieces in self._pieces}
+        for experts in by_format.values():
             ids = like.new_full((1, 1), -1, dtype=torch.int32)
             experts(like.new_zeros(1, experts.hidden_size), ids, like.new_zeros(1, 1))
 
