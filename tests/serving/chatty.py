@@ -34,18 +34,23 @@ def packed():
 
 
 @functools.cache
-def _loaded():
-    return load_model(folder(), "int4", dense_format="int8"), load_tokenizer(folder())
+def _model():
+    return load_model(folder(), "int4", dense_format="int8")
+
+
+@functools.cache
+def _tokenizer():
+    return load_tokenizer(folder())
 
 
 def turns(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
 
 
-def answer(messages, tokens):
-    """What plain `generate` says in the commands' default formats."""
-    model, tokenizer = _loaded()
+def answer(messages, tokens, model=None):
+    """What plain `generate` says, by default in the commands' formats for the CPU."""
+    model, tokenizer = model or _model(), _tokenizer()
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-    )
+    ).to(model.device)
     return tokenizer.decode(model.generate(**inputs, max_new_tokens=tokens)[0, -tokens:])

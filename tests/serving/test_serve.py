@@ -3,11 +3,7 @@
 import concurrent.futures
 import json
 import re
-import signal
 import socket
-import subprocess
-import sys
-import time
 import urllib.request
 
 import openai
@@ -15,47 +11,13 @@ import pytest
 
 from tests import support
 from tests.serving import chatty, recipes
-
-COMMAND = ["-m", "moekit.tools._command", "serve"]
-HELLO = chatty.turns("w10 w11 w12")
-
-
-class Server:
-    def __init__(self, process, log):
-        self.process, self.log, self.name = process, log, str(chatty.folder())
-        (self.url,) = self.wait_for(r"running on (http://127\.0\.0\.1:\d+)")
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-
-    def wait_for(self, pattern):
-        deadline = time.monotonic() + 240
-        while not (match := re.search(pattern, self.log.read_text())):
-            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.05)
-        return match.groups()
-
-    def ask(self, messages=HELLO, **options):
-        options = {"model": self.name, "max_tokens": 12, **options}
-        return self.client.chat.completions.create(messages=messages, **options)
-
-    def text(self, messages=HELLO, stream=False, **options):
-        reply = self.ask(messages, stream=stream, **options)
-        if not stream:
-            return reply.choices[0].message.content
-        return "".join(chunk.choices[0].delta.content or "" for chunk in reply if chunk.choices)
+from tests.serving.server import COMMAND, HELLO, running
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    log = tmp_path_factory.mktemp("server") / "log"
-    command = [sys.executable, *COMMAND, chatty.folder(), "--port=0", "--device=cpu", "--threads=1"]
-    with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output)
-    try:
-        yield Server(process, log)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) in (0, 130)
-    finally:
-        process.kill()
+    with running(tmp_path_factory.mktemp("server"), chatty.folder(), "--device=cpu") as server:
+        yield server
 
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
