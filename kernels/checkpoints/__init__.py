@@ -13,12 +13,7 @@ from moekit.kernels.checkpoints._layers import (
     cpu_conversion,
     unstack,
 )
-from moekit.kernels.checkpoints._packed import (
-    FIRST_DENSE_FILE,
-    QUANT_METHOD,
-    PackedFolder,
-    write_packed,
-)
+from moekit.kernels.checkpoints._packed import FIRST_DENSE_FILE, PackedFolder, write_packed
 from moekit.kernels.checkpoints._packed_dense import PackedDense, PackedDenseWriter
 from moekit.kernels.checkpoints._stored import CheckpointError, read_header, read_json, tensor_error
 from moekit.kernels.checkpoints._weights import Rearranged, Weight
@@ -29,7 +24,6 @@ if TYPE_CHECKING:
 __all__ = [
     "FIRST_DENSE_FILE",
     "MANIFEST",
-    "QUANT_METHOD",
     "CheckpointError",
     "Files",
     "Gating",

@@ -33,13 +33,12 @@ from moekit.kernels.formats import FP8, layer_formats
 from moekit.kernels.formats.group4 import MATRIX_TYPES
 from moekit.kernels.gpu_experts import GpuExperts
 
-QUANT_METHOD = "moekit"
 FIRST_DENSE_FILE = "dense-00000.safetensors"
 # transformers only warns of a quantizer that it does not know. It then looks for this file, which
 # does not exist, so that its error says what to do. The quantizer puts a real name in its place.
 _FOR_TRANSFORMERS = {
-    "quantization_config": {"quant_method": QUANT_METHOD},
-    "transformers_weights": "import moekit.kernels.models to open this model.safetensors",
+    "quantization_config": {"quant_method": "moekit"},
+    "transformers_weights": "import moekit to open this model.safetensors",
 }
 _FORMAT = "moekit-model"
 _VERSION = 2  # Version 1 has no checksums.

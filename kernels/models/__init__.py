@@ -1,8 +1,4 @@
-"""Real models on moekit.
-
-Importing this also registers `experts_implementation="moekit"`, and lets `from_pretrained` open a
-packed folder.
-"""
+"""Real models on moekit. Importing this also registers `experts_implementation="moekit"`."""
 
 import importlib.util
 
@@ -12,7 +8,7 @@ if importlib.util.find_spec("transformers") is None:
         name="transformers",
     )
 
-from moekit.kernels.models import _backend, _quantizer
+from moekit.kernels.models import _backend
 from moekit.kernels.models._estimate import Estimate, estimates, read_outline
 from moekit.kernels.models._load import load_model
 from moekit.kernels.models._outline import Outline
@@ -32,4 +28,3 @@ __all__ = [
 ]
 
 _backend.register()
-_quantizer.register()

@@ -2,7 +2,7 @@
 
 `from_pretrained` returns the object that it built, whatever a quantizer gives back. That object is
 therefore emptied before any weight is read, and afterwards takes over the state of a model that
-is built as `load_model` builds it.
+is built as `load_model` builds it. moekit/_quantizer_entry.py registers the quantizer.
 """
 
 from pathlib import Path
@@ -10,23 +10,17 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers import HfQuantizer
 
 from moekit.kernels.base.cpu import default_pool
 from moekit.kernels.base.torch.checks import checked_device
-from moekit.kernels.checkpoints import FIRST_DENSE_FILE, QUANT_METHOD
+from moekit.kernels.checkpoints import FIRST_DENSE_FILE
 from moekit.kernels.models._checkpoint import open_checkpoint
 from moekit.kernels.models._load import build_model, checked_dtype, install_methods
 from moekit.kernels.models._memory_plan import Request
 
 # These say how a model is stored or loaded, and not what it computes.
 _LOADING_SETTINGS = ("dtype", "quantization_config", "transformers_weights", "_name_or_path")
-
-
-class PackedConfig(QuantizationConfigMixin):
-    def __init__(self, **settings: Any) -> None:
-        self.quant_method = QUANT_METHOD
 
 
 class PackedQuantizer(HfQuantizer):
@@ -94,8 +88,3 @@ class PackedQuantizer(HfQuantizer):
         model.__class__, model.__dict__ = type(built), vars(built)
         model.generation_config = generation_config
         install_methods(model, default_pool())
-
-
-def register() -> None:
-    register_quantization_config(QUANT_METHOD)(PackedConfig)
-    register_quantizer(QUANT_METHOD)(PackedQuantizer)

@@ -7,6 +7,7 @@ from transformers.quantizers import auto
 
 from moekit.kernels import load_model
 from moekit.kernels.models import pack_model
+from tests import support
 from tests.models import tiny
 from tests.serving import chatty
 
@@ -54,5 +55,27 @@ def test_what_it_cannot_do_is_refused():
 def test_without_moekit_the_error_names_it(monkeypatch):
     monkeypatch.delitem(auto.AUTO_QUANTIZER_MAPPING, "moekit")
     monkeypatch.delitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "moekit")
-    with pytest.raises(OSError, match=r"import moekit\.kernels\.models"):
+    with pytest.raises(OSError, match="import moekit to open this"):
         from_pretrained(chatty.packed())
+
+
+def test_importing_moekit_is_enough_and_loads_no_torch():
+    program = f"""
+import sys, moekit
+assert not {{"torch", "transformers"}} & sys.modules.keys()
+from transformers import AutoModelForCausalLM, MixtralForCausalLM
+assert "moekit.kernels" not in sys.modules
+print(AutoModelForCausalLM.from_pretrained({str(chatty.packed())!r}))
+"""
+    done = support.run_python("-c", program)
+    assert "native step: the head joins" in done.stdout, done.stderr
+
+
+def test_a_transformers_without_the_interface_still_imports(tmp_path):
+    (folder := tmp_path / "transformers/quantizers").mkdir(parents=True)
+    for file in (folder / "auto.py", folder.parent / "__init__.py"):
+        file.touch()
+    start = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import "
+    for modules in ("moekit, transformers.quantizers.auto", "transformers.quantizers.auto, moekit"):
+        done = support.run_python("-c", start + modules)
+        assert done.returncode == 0 and "cannot open moekit's packed models" in done.stderr
