@@ -42,13 +42,15 @@ def expected_error(format: str, dtype: Any = "float32", *, against: str = "dequa
     """Returns the typical row error of a layer in `format` whose output has type `dtype`.
 
     `against` names the weights that the reference was given: "dequantized" for those that the layer
-    really computes with, or "original" for those it was built from.
+    really computes with, or "original" for those it was built from. A layer of two formats, "A+B",
+    is allowed the error of the coarser.
     """
-    if format not in _ROUNDINGS:
+    parts = format.split("+")
+    if len(parts) > 2 or not _ROUNDINGS.keys() >= set(parts):
         raise ValueError(f"format must be one of {', '.join(_ROUNDINGS)}, got {format!r}")
     if against not in ("dequantized", "original"):
         raise ValueError(f"against must be 'dequantized' or 'original', got {against!r}")
-    weight, activation = _ROUNDINGS[format]
+    weight, activation = max(_ROUNDINGS[part] for part in parts)
     product = math.hypot(activation, weight if against == "original" else 0.0)
     return math.hypot(LAYER_GAIN * product, float_rounding(dtype))
 

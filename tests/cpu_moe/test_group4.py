@@ -5,11 +5,9 @@ import random
 import pytest
 import torch
 
-from moekit.golden.compare import assert_close
-from moekit.golden.cpu_moe import expert_layer, layer_tolerance
 from moekit.kernels import CpuExperts
 from moekit.kernels.cpu_moe import Group4, Group4K, Group4Offset, Group4Zero, Tiling, available_isas
-from tests.cpu_moe.layers import assert_same_bits, normal, random_inputs
+from tests.cpu_moe.layers import assert_right, assert_same_bits, normal, random_inputs
 
 LINEAR = tuple(range(-8, 8))
 DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -72,14 +70,6 @@ def values_of(matrix):
     return torch.tensor(matrix.table)[codes.long()] * spread(matrix.scales)
 
 
-def assert_right(layer, triples, x, ids, weights):
-    reference = expert_layer(x, ids, weights, layer.dequantize, len(triples))
-    # Only the activations are rounded, to 8 bits, as in int8.
-    width = min(layer.hidden_size, layer.intermediate_size)
-    tolerance = layer_tolerance("int8", x.dtype, width=width)
-    assert_close(layer(x, ids, weights), reference, tolerance, dtype=x.dtype)
-
-
 @pytest.mark.parametrize("code", [(LINEAR, torch.float16), (DOUBLED_E2M1, torch.bfloat16)])
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("format", FORMATS + MIXED)
@@ -97,7 +87,7 @@ def test_values_are_kept_and_every_isa_gives_the_same_bits(format, seed, code, t
     scalar.save(tmp_path / "layer")
     for tokens in (1, 2, 5, 11, 50):
         inputs = random_inputs(scalar, tokens, seed=tokens)
-        assert_right(scalar, triples, *inputs)
+        assert_right(scalar(*inputs), scalar, *inputs)
         for isa in available_isas():
             tiling = Tiling(k_block=64 * rng.randint(0, 2), prefill_min_tokens=rng.choice([1, 99]))
             layer = CpuExperts.load(tmp_path / "layer", isa=isa, tiling=tiling)
@@ -107,7 +97,8 @@ def test_values_are_kept_and_every_isa_gives_the_same_bits(format, seed, code, t
 def test_down_may_have_wider_tokens_than_gate_and_up(isa):
     triples = triples_in("group4_k+bf16", 2, 256, 512)
     layer = CpuExperts.from_experts(triples, 2, "group4_k+bf16", isa=isa)
-    assert_right(layer, triples, *random_inputs(layer, 40))
+    inputs = random_inputs(layer, 40)
+    assert_right(layer(*inputs), layer, *inputs)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +110,8 @@ def test_the_largest_products_do_not_overflow(format, level, isa):
     )
     layer = CpuExperts.from_experts([[matrix] * 3], 1, format, isa=isa)
     x = torch.tensor([[1.0], [-1.0]]).repeat(10, 64)
-    assert_right(layer, [[matrix] * 3], x, torch.zeros(20, 1, dtype=torch.int32), torch.ones(20, 1))
+    inputs = x, torch.zeros(20, 1, dtype=torch.int32), torch.ones(20, 1)
+    assert_right(layer(*inputs), layer, *inputs)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -8,11 +8,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from moekit.golden.compare import assert_close
-from moekit.golden.cpu_moe import expert_layer, layer_tolerance
 from moekit.kernels import CpuExperts
 from tests import support
-from tests.cpu_moe.layers import random_inputs
+from tests.cpu_moe.layers import assert_right, random_inputs
 
 FOLDER = support.ROOT / "tests/cpu_moe/stored_groups"
 
@@ -25,5 +23,4 @@ def test_the_layer_opens(name, isa):
     expected = safetensors.torch.load_file(FOLDER / "expected.safetensors")[name]
     assert torch.equal(weights[::13], expected)
     inputs = random_inputs(layer)
-    reference = expert_layer(*inputs, layer.dequantize, 1)
-    assert_close(layer(*inputs), reference, layer_tolerance("int8"), dtype=torch.float32)
+    assert_right(layer(*inputs), layer, *inputs)

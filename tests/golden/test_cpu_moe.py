@@ -92,3 +92,13 @@ def test_tolerances_catch_one_dropped_expert_of_eight(format):
     result = compare(dropped, reference, layer_tolerance(format, "bfloat16"))
     assert not result.ok
     assert result.worst_row == (149,)
+
+
+def test_a_layer_of_two_formats_gets_the_tolerance_of_the_coarser():
+    for format in ("group4_k+bf16", "int8+int4"):
+        assert layer_tolerance(format) == layer_tolerance("int8")
+        for_original = layer_tolerance(format, against="original")
+        assert for_original == layer_tolerance("int4", against="original")
+    for format in ("int8+", "int8+int8+int8"):
+        with pytest.raises(ValueError, match="format must be one of"):
+            layer_tolerance(format)
