@@ -7,22 +7,18 @@ import pytest
 
 from tests import support
 
-# A package of kernels/ may import those in earlier rows.
-LAYERS = [
-    ["base"],
-    ["formats"],
-    ["cpu_matmul"],
-    ["cpu_attention"],
-    ["cpu_moe", "gpu_moe", "sparse_kv"],
-    ["gpu_experts"],
-    ["collectives"],  # Expert parallelism runs the expert layers.
-    ["checkpoints"],
-    ["decoder"],
-    ["gpu_decoder"],
-    ["models"],
-    ["vllm"],
-]
-LEVEL = {package: level for level, row in enumerate(LAYERS) for package in row}
+
+def layers_below():
+    """For each package of kernels/, those that its row in layers.bzl leads to."""
+    statements = ast.parse((support.ROOT / "kernels/layers.bzl").read_text()).body
+    (rows,) = (s.value for s in statements if ast.unparse(s).startswith("LAYERS = "))
+    below = {}
+    for package, named in ast.literal_eval(rows).items():
+        below[package] = set(named).union(*(below[other] for other in named))
+    return below
+
+
+BELOW = layers_below()
 
 
 def used_names(source, package):
@@ -75,7 +71,7 @@ def objection(package, name):
     if area == name[1] == "kernels" and package[2:] and name[2:] and not is_private(name[2]):
         own, other = package[2], name[2]
         # A name that moekit.kernels exports could come from any layer.
-        if other != own and LEVEL.get(other, len(LAYERS)) >= LEVEL[own]:
+        if other != own and other not in BELOW[own]:
             return f"is not in a layer under {own}"
     return None
 
@@ -99,7 +95,7 @@ def test_imports_keep_to_the_layers(area):
 
 def test_every_package_of_kernels_has_a_layer():
     packages = {path.parent.name for path in support.ROOT.glob("kernels/*/__init__.py")}
-    assert not packages - LEVEL.keys()
+    assert not packages - BELOW.keys()
 
 
 @pytest.mark.parametrize(
