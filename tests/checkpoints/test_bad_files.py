@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,8 +19,11 @@ DENSE = "model.layers.1.self_attn.q_proj.weight"
 def assert_refused(model, *words, **options):
     with pytest.raises(ValueError) as error:
         load_model(model, **options)
+    message = str(error.value)
+    # A temporary folder has its test's name in it, where a word such as "truncated" would be found.
+    without_folders = re.sub(r"/\S*/", "", message)
     for word in words:
-        assert str(word) in str(error.value)
+        assert str(word) in (message if isinstance(word, Path) else without_folders)
 
 
 def change(folder, name, function):

@@ -1,10 +1,8 @@
 """The codec's GPU kernel, compiled for cards that need not be here."""
 
-import os
-import subprocess
-import sys
-
 import pytest
+
+from tests import support
 
 pytest.importorskip("triton")
 
@@ -33,8 +31,9 @@ for capability in (8, 9), (9, 0):
 
 
 def test_no_card_rounds_to_fp8_through_fp16(tmp_path):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     (tmp_path / "compile_codec.py").write_text(_COMPILE)
-    command = [sys.executable, tmp_path / "compile_codec.py"]
-    ada, hopper = subprocess.check_output(command, env=environment, text=True).splitlines()
+    done = support.run_python(tmp_path / "compile_codec.py", env=environment)
+    assert done.returncode == 0, done.stderr
+    ada, hopper = done.stdout.splitlines()
     assert ada == "" and hopper == "cvt.rn.satfinite.e4m3x2.f32"

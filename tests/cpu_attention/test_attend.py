@@ -116,7 +116,8 @@ def test_a_bad_row_reaches_only_the_queries_that_see_it(bad, isa):
 @every_isa
 def test_gaps_and_sequences_without_queries(isa):
     positions, sequences = torch.tensor([0, 3, 3, 200, 299, 17]), torch.tensor([0, 0, 0, 0, 0, 2])
-    check(torch.randn(6, 4, 32), filled(4, 2, 32, 32, 300), positions, sequences, isa, window=90)
+    cache = filled(4, 2, 32, 32, 300)  # This also seeds the queries.
+    check(torch.randn(6, 4, 32), cache, positions, sequences, isa, window=90)
 
 
 @every_isa

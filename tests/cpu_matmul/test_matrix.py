@@ -102,11 +102,3 @@ def test_moekit_isa_governs_every_op(op, monkeypatch):
     monkeypatch.setenv("MOEKIT_ISA", "sse9")
     with pytest.raises(ValueError, match="MOEKIT_ISA must be one of amx, avx512_bf16"):
         op()
-
-
-def test_torch_still_offers_the_dlpack_table_that_spares_a_call_its_checks():
-    layer = CpuExperts.from_weights(*[values(1, 8, 8)] * 3)
-    arguments = values(2, 8), torch.zeros(2, 1, dtype=torch.int64), values(2, 1)
-    out = torch.empty(2, 8)
-    assert layer._direct_call(*arguments, out, False)
-    assert torch.equal(out, layer.submit(*arguments).result())

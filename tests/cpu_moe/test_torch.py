@@ -193,6 +193,7 @@ def test_ctrl_c_ends_a_call_after_the_current_chunk(strided):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_plain_call_skips_the_python_checks_and_gives_the_same_bits(dtype):
+    """This fails if torch stops offering the DLPack table that the direct call reads."""
     layer = random_layer()
     x, ids, weights = (tensor[2:8].unflatten(0, (2, 3)) for tensor in random_inputs(layer))
     inputs, out = (x.to(dtype), ids.int(), weights.to(dtype)), torch.empty(x.shape, dtype=dtype)
