@@ -64,6 +64,8 @@ def _show_model(name: str) -> None:
 def main(argv: list[str]) -> None:
     if argv[2:]:
         raise _cli.UsageError(f"unexpected argument {argv[2]!r}")
+    if argv[1:] == [""]:
+        raise _cli.UsageError("the model's name is empty")
     if argv[1:]:
         _show_model(argv[1])
         return
