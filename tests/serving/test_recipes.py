@@ -1,7 +1,7 @@
 """The recipes of docs/serving.md. test_serve.py runs the client's."""
 
+import json
 import shutil
-import types
 
 import peft
 import pytest
@@ -33,10 +33,29 @@ def test_adapters(tmp_path, monkeypatch):
 
 
 def test_lm_eval(tmp_path):
-    pytest.importorskip("lm_eval", reason="needs `pip install lm-eval`")
-    shutil.copytree(chatty.folder(), tmp_path, dirs_exist_ok=True)
-    transformers.AutoTokenizer.from_pretrained(tmp_path, eos_token="w2").save_pretrained(tmp_path)
-    lm = recipes.run("HFLM", {recipes.GRANITE: tmp_path})["lm"]
-    ((found, _),) = lm.loglikelihood([types.SimpleNamespace(args=("w10 w11", " w12"))])
-    wanted = lm.model(torch.tensor([[10, 11]])).logits[0, -1].log_softmax(0)[12]
-    assert found == pytest.approx(float(wanted), abs=1e-4)
+    lm_eval = pytest.importorskip("lm_eval", reason="needs lm-eval, as .ci/ensure_overlay has it")
+    folder = shutil.copytree(chatty.folder(), tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(folder, eos_token="w2").save_pretrained(folder)
+    lm = recipes.run("HFLM", {recipes.GRANITE: folder})["lm"]
+    questions = [[10, 11], [30, 31, 32, 33]]  # Two lengths, so that the batch is padded.
+    scores = [
+        lm.model(torch.tensor([ids])).logits[0, -1].log_softmax(0)[12:14] for ids in questions
+    ]
+    with (data := tmp_path / "questions.jsonl").open("w") as file:
+        for ids, answer in zip(questions, [scores[0].argmax(), scores[1].argmin()], strict=True):
+            text = " ".join(f"w{token}" for token in ids)
+            print(json.dumps({"question": text, "answer": int(answer)}), file=file)
+    task = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path)},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "question",
+        "doc_to_choice": ["w12", "w13"],
+        "doc_to_target": "answer",
+    }
+    report = lm_eval.simple_evaluate(lm, tasks=[task], bootstrap_iters=0)
+    found = [score for each in report["samples"]["local"] for score, _ in each["filtered_resps"]]
+    assert found == pytest.approx(torch.cat(scores).tolist(), abs=1e-4)
+    assert report["results"]["local"]["acc,none"] == 0.5
