@@ -9,7 +9,7 @@ import jinja2
 import transformers
 from torch import Tensor
 
-from moekit.kernels.models.serving import PrefixCache, Source, room_to_answer
+from moekit.kernels.models.serving import PrefixCache, Source, room_to_answer, sampling
 
 
 class _Printer(transformers.TextStreamer):
@@ -34,13 +34,14 @@ class Conversation:
     def __init__(
         self, source: Source, system: str | None, max_tokens: int, temperature: float | None
     ) -> None:
-        self._source, self._max_tokens = source, max_tokens
+        self._source, self._max_tokens, self._sampling = source, max_tokens, sampling(temperature)
         model = source.load()
         self._device, self._cache = model.device, PrefixCache(model)
-        self._messages = [{"role": "system", "content": system}] if system else []
-        self._sampling: dict[str, Any] = {}
-        if temperature is not None:
-            self._sampling = {"do_sample": temperature > 0, "temperature": temperature or None}
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self.clear()
+
+    def clear(self) -> None:
+        self._messages = self._opening
 
     def answer(self, prompt: str) -> bool:
         """Returns False if Ctrl-C cut the answer short. What was said until then is remembered."""

@@ -1,8 +1,8 @@
 """Serves a model over OpenAI's API, with transformers' server.
 
-moekit serve MODEL [--port=8000]
+moekit serve MODEL [--port=8000] [--alias=NAME]
 
-MODEL is a Hugging Face name, a folder or a GGUF file. Requests must name it as it is given here.
+MODEL is a Hugging Face name, a folder or a GGUF file. Requests name it so too, or by its alias.
 """
 
 import socket
@@ -13,6 +13,7 @@ from moekit import _cli
 from moekit.tools import _model_flags
 
 _MODEL = _model_flags.define_for_running()
+_ALIAS = flags.DEFINE_string("alias", None, "The model's name in requests. Default: MODEL.")
 _HOST = flags.DEFINE_string("host", "127.0.0.1", "Where to listen. The server asks for no key.")
 _PORT = flags.DEFINE_integer("port", 8000, "0 takes a free one.", lower_bound=0, upper_bound=65535)
 
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> None:
     from moekit.kernels.models.serving import serve
 
     try:
-        serve(source, _HOST.value, _PORT.value)
+        serve(source, _HOST.value, _PORT.value, _ALIAS.value)
     except (ImportError, ValueError) as error:
         raise _cli.UsageError(str(error)) from error
 

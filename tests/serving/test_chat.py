@@ -9,24 +9,12 @@ import subprocess
 import sys
 
 import pytest
-from absl.testing import flagsaver
 
-from moekit import _cli
+from moekit.kernels.models.serving import Source
 from moekit.tools import chat
+from moekit.tools._conversation import Conversation
 from tests.models import tiny
 from tests.serving import chatty
-
-
-@pytest.fixture
-def piped(monkeypatch, capsys):
-    def run(text, *arguments):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-        with flagsaver.flagsaver(), pytest.raises(SystemExit) as end:
-            capsys.readouterr()
-            _cli.run(chat.main, ["moekit chat", "--device=cpu", *map(str, arguments)])
-        return end.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize("model", [chatty.folder, chatty.packed])
@@ -51,6 +39,7 @@ def test_an_answer_ends_with_the_context(piped):
         ("w9", "--gpu_experts=many", "a number or auto"),
         ("w9", "--dtype=int3", "dtype must be"),
         ("w9", f"--routing_counts={__file__}", "not a tensor"),
+        ("w9", "--temperature=inf", "the temperature must be"),
         ("w9", "another", "give one model"),
     ],
 )
@@ -62,6 +51,16 @@ def test_bad_input_is_one_line(piped, text, flag, cause):
 def test_a_model_without_a_chat_template_is_refused(piped):
     status, _, err = piped("w9", tiny.published("mixtral"))
     assert status == 2 and "no chat template" in err
+
+
+def test_a_full_context_does_not_end_the_chat(monkeypatch, capsys):
+    lines = ["w10 w11", "w12", "/clear", "w10 w11"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    source = Source(str(chatty.packed()), device="cpu", context=10)
+    chat._talk(Conversation(source, None, 100, None))
+    out, err = capsys.readouterr()
+    assert out.count(chatty.answer(chatty.turns("w10 w11"), 6)) == 2
+    assert re.search("error: the prompt has 13 tokens.*\n.*/clear", err)
 
 
 def test_a_chat_streams_survives_ctrl_c_and_keeps_its_cache():
@@ -91,6 +90,13 @@ def test_a_chat_streams_survives_ctrl_c_and_keeps_its_cache():
         assert (prompt, reused) == (4, 0) and 5 <= generated < 9000
         prompt, reused, _ = interrupted_turn()
         assert (prompt, reused) == (4 + generated + 4, 4 + generated - 1)
+        os.write(ours, b"w9")
+        read_until("w9")
+        process.send_signal(signal.SIGINT)
+        read_until("ends the chat.*> ")
+        os.write(ours, b"/clear\n")
+        read_until("> ")
+        assert tuple(interrupted_turn())[:2] == (4, 3)
         os.write(ours, b"\x04")
         assert process.wait(60) == 0
     finally:

@@ -16,7 +16,8 @@ from tests.serving.server import COMMAND, HELLO, running
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("server"), chatty.folder(), "--device=cpu") as server:
+    scratch = tmp_path_factory.mktemp("server")
+    with running(scratch, chatty.folder(), "--device=cpu", alias="tiny") as server:
         yield server
 
 
@@ -66,9 +67,19 @@ def test_a_prompt_past_the_context_is_refused(server):
 
 
 def test_bad_settings_are_refused(server):
-    for options in ({"stop": [""]}, {"max_tokens": 0}):
+    two = {"generation_config": json.dumps({"do_sample": True, "num_return_sequences": 2})}
+    for options in ({"stop": [""]}, {"max_tokens": 0}, {"temperature": -1}, {"extra_body": two}):
         with pytest.raises(openai.BadRequestError):
             server.ask(**options)
+
+
+def test_a_temperature_turns_sampling_on(server):
+    first, again, other = (server.text(temperature=2, seed=seed) for seed in (1, 1, 2))
+    assert other != first == again != server.text(temperature=0) == chatty.answer(HELLO, 12)
+
+
+def test_a_logit_bias_may_be_an_integer(server):
+    assert server.text(logit_bias={"77": 100}).split() == ["w77"] * 12
 
 
 def test_eight_clients_at_once_get_what_each_gets_alone(server):
@@ -106,7 +117,7 @@ def test_plain_completions(server):
 
 
 def test_the_manuals_client(server, capsys):
-    recipes.run("OpenAI(", {"http://127.0.0.1:8000": server.url})
+    recipes.run("OpenAI(", {"http://127.0.0.1:8000": server.url, recipes.GRANITE: server.name})
     assert capsys.readouterr().out.strip() == chatty.answer(recipes.QUESTION, 100)
 
 

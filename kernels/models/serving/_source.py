@@ -1,5 +1,6 @@
 """A model's name and options, in a form that another process can load it from."""
 
+import math
 from typing import Any
 
 import torch
@@ -28,10 +29,14 @@ class Source:
         self.name, self._threads = name, threads
         self._options = _fastest(options, gguf_file is None and files.is_packed())
         self.config = read_skeleton(files).config
-        self.generation_config = read_generation_config(
-            files.folder
-        ) or transformers.GenerationConfig.from_model_config(self.config)
+        self.generation_config = read_generation_config(files.folder)
+        if self.generation_config is None:
+            self.generation_config = transformers.GenerationConfig.from_model_config(self.config)
+        if not self.generation_config.do_sample:  # Any temperature then comes from the user.
+            self.generation_config.temperature = None
         self.tokenizer = load_tokenizer(name, **where)
+        # Dropping spaces would change the answer, and with it the tokens of the next prompt.
+        self.tokenizer.clean_up_tokenization_spaces = False
         longest = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         # The most tokens of a prompt and its answer together.
         self.context: int | None = min(
@@ -40,7 +45,9 @@ class Source:
 
     def load(self) -> Any:
         pool = CpuPool(self._threads) if self._threads else None
-        return load_model(self.name, pool=pool, **self._options)
+        model = load_model(self.name, pool=pool, **self._options)
+        model.generation_config = self.generation_config
+        return model
 
 
 def _fastest(options: dict[str, Any], is_packed: bool) -> dict[str, Any]:
@@ -55,6 +62,15 @@ def _fastest(options: dict[str, Any], is_packed: bool) -> dict[str, Any]:
     if chosen.get("dense_format") == EXACT:
         del chosen["dense_format"]
     return chosen
+
+
+def sampling(temperature: float | None) -> dict[str, Any]:
+    """`generate`'s settings: 0 is greedy, more is sampling, and None leaves the model's own."""
+    if temperature is None:
+        return {}
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"the temperature must be 0 or more, got {temperature}")
+    return {"do_sample": temperature > 0, "temperature": temperature or 1.0}
 
 
 def room_to_answer(prompt_tokens: int, wanted: int, context: int | None) -> int:
