@@ -67,3 +67,10 @@ def test_links_and_commands_exist(page):
     for code in blocks(page, "sh"):
         for command in re.findall(r"^moekit (bench \w+|\w+)", code, re.MULTILINE):
             assert command in COMMANDS
+
+
+def test_every_page_is_in_a_table_of_contents():
+    for index, folder in (README, "docs"), (support.ROOT / "docs/performance.md", "performance"):
+        rows = "".join(re.findall(r"^\|.*", index.read_text(), re.MULTILINE))
+        pages = {f"{folder}/{page.name}" for page in (index.parent / folder).glob("*.md")}
+        assert pages and not pages - set(re.findall(r"\]\(([^)#]*)", rows))
