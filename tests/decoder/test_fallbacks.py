@@ -24,10 +24,11 @@ def logits_with_a_cache(model):
     return torch.cat([first.logits, step(model, IDS[:, 8:], first).logits], dim=1)
 
 
-def test_the_tokenizer_that_generate_passes_on_changes_nothing(monkeypatch):
-    model, runs = families.shared("qwen3_moe"), families.count_blocks(monkeypatch)
+@pytest.mark.parametrize(("name", "jobs"), [("qwen3_moe", 1), ("qwen3_next", 3)])
+def test_the_tokenizer_that_generate_passes_on_changes_nothing(name, jobs, monkeypatch):
+    model, runs = families.shared(name), families.count_blocks(monkeypatch)
     assert model(IDS, tokenizer=object()).logits.equal(model(IDS).logits)
-    assert len(runs) == 2
+    assert len(runs) == 2 * jobs
 
 
 def test_linear_attention_runs_in_transformers(monkeypatch):

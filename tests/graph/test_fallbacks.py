@@ -56,6 +56,16 @@ def test_an_unusual_call(options, reason, device, counts):
 
 
 @both_steps
+def test_the_tokenizer_that_generate_passes_on_changes_nothing(is_fused, device, counts):
+    model, ids = harness.shared("qwen3_moe", device, is_fused), IDS.to(device)
+    output = step(model, ids[:, :4])
+    for position in (4, 5):
+        output = step(model, ids[:, position, None], output, tokenizer=object())
+    assert_same(output.logits.cpu(), families.eager("qwen3_moe")(IDS).logits[:, 5:])
+    assert (counts.captures, counts.replays) == (1, 2)
+
+
+@both_steps
 def test_code_that_waits_for_the_device(is_fused, device, counts):
     model = harness.load("olmoe/dynamic", device, is_fused)
     reason = "reads a value back from the GPU (modeling_rope_utils.py"

@@ -13,7 +13,6 @@ OUTPUTS = ("output_attentions", "output_router_logits", "output_hidden_states")
 TAKEN = frozenset(
     {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "use_cache"}
     | {"return_dict", *OUTPUTS}
-    | {"tokenizer"}  # generate passes on the one that it needs for stop strings. No model reads it.
 )
 
 
@@ -22,6 +21,7 @@ def by_name(
 ) -> dict[str, Any]:
     """The arguments that are not None, with the cache under its newer name."""
     named = dict(zip(parameters, arguments, strict=False), **options)
+    named.pop("tokenizer", None)  # generate passes it on with stop strings. No model reads it.
     new, old = _transformers.CACHE_NAMES
     return {
         new if name == old else name: value for name, value in named.items() if value is not None
