@@ -73,7 +73,7 @@ void bind_matrix(py::module_& m) {
                        tokens, out);
           },
           WithoutGil())
-      // Each node's range of strips and the address of their memory, for tests.
+      // Each node's range of strips and the address of their memory.
       .def("placement", [](const Matrix& matrix) {
         std::vector<std::tuple<int, int, uintptr_t>> rows;
         for (const Matrix::Slice& slice : matrix.slices()) {

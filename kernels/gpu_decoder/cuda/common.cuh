@@ -27,13 +27,4 @@ __device__ __forceinline__ uint4 load_8(const T* from, bool is_real) {
   return is_real ? *reinterpret_cast<const uint4*>(from) : uint4{};
 }
 
-template <int kLanes = kWarp>
-__device__ __forceinline__ float lane_max(float value) {
-#pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
-  }
-  return value;
-}
-
 }  // namespace moekit::gpu_decoder
