@@ -163,16 +163,23 @@ def find_described_files(
 ) -> tuple[Files, PathLike | None, Any]:
     """As `find_files`, with the open GGUF file if the configuration had to be read from it."""
     files, gguf_file = find_files(name_or_dir, gguf_file, revision)
-    gguf = None
     if gguf_file is not None and not _has_config(files):
         gguf = checkpoints.open_gguf(files, os.fspath(gguf_file))
-        files = describe(files.name, gguf.first_part, gguf.shapes())
-    return files, gguf_file, gguf
+        return describe(files.name, gguf.first_part, gguf.shapes()), gguf_file, gguf
+    # The hub's GGUF files have not been downloaded.
+    may_hold_gguf = files.on_hub or any(files.folder.glob("*.gguf"))
+    if gguf_file is None and may_hold_gguf and not _has_config(files):
+        raise CheckpointError(
+            f"{files.name} has no config.json that describes a model: to load a GGUF file from it, "
+            "give the file's name as gguf_file"
+        )
+    return files, gguf_file, None
 
 
 def _has_config(files: Files) -> bool:
-    """Some repositories of GGUF files have one that gives only the model's type."""
-    return (files.folder / "config.json").is_file() and len(files.read_config()[0]) > 1
+    """One beside a GGUF file may be another program's, or give only the model's type."""
+    settings = files.read_config()[0] if (files.folder / "config.json").is_file() else {}
+    return "model_type" in settings and len(settings) > 1
 
 
 def _warn_of_the_rest(files: Files, skeleton: Any, unused: Sequence[str]) -> list[str]:

@@ -57,6 +57,7 @@ _FAMILIES = {
 # Under "refact" llama.cpp also splits off each digit, but Granite's own tokenizer does not.
 _GPT2_SPLITS = ("default", "gpt-2", "olmo", "refact")
 _SAME_SPLIT = {"glm4": "llama-bpe"}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 
 
 def _metadata(path: Path) -> dict[str, Any]:
@@ -157,7 +158,7 @@ def _temporary(name: str) -> Files:
 
 
 def has_tokenizer(files: Files) -> bool:
-    return any(files.folder.glob("tokenizer*"))
+    return any((files.folder / name).is_file() for name in _TOKENIZER_FILES)
 
 
 def read_tokenizer(path: Path) -> Any:

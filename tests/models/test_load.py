@@ -16,6 +16,8 @@ import transformers
 from moekit.golden.compare import Tolerance, assert_close
 from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import CpuPool, load_model
+from moekit.kernels.models import load_tokenizer
+from tests.checkpoints import formats
 from tests.models import tiny
 
 # For a whole matrix. The tiny models' values fit bf16, and the best 16 levels leave 9.7%.
@@ -246,3 +248,20 @@ def test_peak_memory_is_the_final_size_plus_less_than_a_layer(tmp_path):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         load_model(tiny.published("mixtral"), **options)
+
+
+def test_a_folder_of_gguf_files_asks_for_one(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    with pytest.raises(ValueError, match="give the file's name as gguf_file"):
+        load_model(tmp_path)
+
+
+def test_other_programs_files_beside_a_gguf_are_passed_over(tmp_path):
+    formats.gguf_file("mixtral", path := tmp_path / "model.gguf")
+    (tmp_path / "config.json").write_text('{"theme": "dark", "port": 80}')
+    (tmp_path / "tokenizer.py").touch()
+    # This file has no metadata, so each error shows that it was the one consulted.
+    with pytest.raises(ValueError, match=r"model\.gguf .* lacks block_count"):
+        load_model(path)
+    with pytest.raises(ValueError, match=r"model\.gguf holds no tokenizer"):
+        load_tokenizer(path)
