@@ -148,7 +148,7 @@ def test_other_integer_layouts_are_refused(sample, settings, other, problem, tmp
 @pytest.mark.parametrize("settings", [{"quant_method": "modelopt"}, {"quant_algo": "NVFP4"}, {}])
 def test_nvfp4_from_modelopt(settings, tmp_path):
     reference = formats.from_sample("modelopt", tmp_path, settings)
-    with pytest.warns(UserWarning, match="48 .* NVFP4 .* from 221,376 bytes to 409,600") as seen:
+    with pytest.warns(UserWarning, match="48 .* NVFP4 .* from 0.2 MB to 0.4 MB") as seen:
         assert_converted(reference, tmp_path)
     assert len(seen) == 1
 
