@@ -116,3 +116,19 @@ def test_exit_status(tmp_path, new, status, said):
     assert done.returncode == status, done.stderr
     assert said in done.stdout + done.stderr
     assert (tmp_path / "report" / "index.html").exists() == new.startswith("{")
+
+
+def test_the_gpu_layers_formats_share_a_panel_and_tile_sizes_stay_out_of_labels():
+    def gpu(name, variant, **case):
+        return result(case={**case, "tokens": 1}, implementation=name, variant=variant)
+
+    results = [
+        gpu("moekit", None, quant_mode="bf16"),
+        gpu("moekit", None, quant_mode="fp8", dtype="bf16"),
+        gpu("vllm", {"num_warps": 4}, quant_mode="fp8", dtype="bf16"),
+    ]
+    (panel,) = panels.error_against_speed(results)
+    tags = {name: [point.tag for point in points] for name, points in panel.series.items()}
+    assert tags == {"moekit": ["bf16", "fp8"], "vllm": ["fp8"]}
+    row = tables.results_table(results).rows[-1]
+    assert row.cells[1] == "vllm" and row.detail.endswith("num_warps=4")

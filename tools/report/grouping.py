@@ -38,5 +38,8 @@ def varying(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def by_mode(results: Iterable[Result]) -> list[list[Result]]:
-    """A benchmark's modes describe their cases with different keys."""
-    return list(group(results, lambda result: frozenset(result.case)).values())
+    """A benchmark's modes describe their cases with different keys.
+
+    `dtype` does not count: the GPU layer's cases have it only where the weights have another type.
+    """
+    return list(group(results, lambda result: frozenset(result.case) - {"dtype"}).values())

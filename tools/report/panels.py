@@ -58,9 +58,8 @@ def error_against_speed(results: Sequence[Result]) -> list[Panel]:
     names, panels = labels(judged), []
 
     def point(result: Result) -> Point:
-        tag = result.record.get("variant") if not result.is_ours else None
-        tag = tag or _format(result)
-        return Point(result.seconds or 0, result.error or result.kl or 0, str(tag))
+        tag = ("" if result.is_ours else result.variant) or _format(result)
+        return Point(result.seconds or 0, result.error or result.kl or 0, tag)
 
     for kind in by_mode(judged):
         key = _size_key(kind)

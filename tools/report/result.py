@@ -124,6 +124,12 @@ class Result:
         return self.implementation.startswith(schema.OURS)
 
     @property
+    def variant(self) -> str:
+        """Its name. A GPU peer's variant is a table of tile sizes instead, and has none."""
+        variant = self.record.get("variant") or self.settings.get("variant") or ""
+        return "" if isinstance(variant, dict) else str(variant)
+
+    @property
     def kernel_seconds(self) -> float | None:
         """Without the launch, where that is known: the time to hold against a ceiling."""
         return self.device_seconds or self.seconds

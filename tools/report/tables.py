@@ -78,7 +78,8 @@ def results_table(results: Sequence[Result]) -> Table:
             else:
                 cells.append(f"{result.status}: {result.record.get('reason')}")
             style = ["first"] * (result is members[0]) + ["ours"] * result.is_ours
-            detail = describe({**result.case, **result.settings})
+            tiles = found if isinstance(found := result.record.get("variant"), dict) else {}
+            detail = describe({**result.case, **result.settings, **tiles})
             rows.append(Row(cells, " ".join([*style, result.status]), detail))
     shared = {key: value for key, value in results[0].case.items() if key not in keys}
     return Table(["case", "implementation", *columns], rows, 2, short_case(shared, shared))
@@ -103,8 +104,7 @@ def changes_table(changes: Sequence[Change]) -> Table:
 
 
 def _with_variant(name: str, result: Result) -> str:
-    variant = str(result.record.get("variant") or result.settings.get("variant") or "")
-    return name if variant in name else f"{name} ({variant})"
+    return name if result.variant in name else f"{name} ({result.variant})"
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:
