@@ -5,7 +5,7 @@ import dataclasses
 import io
 import math
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from moekit._machine import require_memory
 from moekit.bench.harness import tables
 from moekit.bench.harness.devices import Device
 from moekit.bench.harness.runner import Implementation, Runner, Verdict
+from moekit.bench.harness.schema import Record
 from moekit.bench.harness.stats import Timing
 from moekit.bench.harness.tables import Column, column
 from moekit.bench.harness.timing import Schedule, TimedCall, measure
@@ -100,6 +101,10 @@ class Ranks(Runner):
     def excuse(self, item: Implementation, error: Exception) -> str:
         """Nothing is skipped, since the other ranks would wait for this one."""
         raise error
+
+    def warn_of_spreads(self, records: Sequence[Record]) -> None:
+        if self.rank == 0:
+            super().warn_of_spreads(records)
 
     def columns(self, baseline: str) -> dict[str, Column]:
         baselines = [record for record in self.records if record["implementation"] == baseline]

@@ -107,7 +107,7 @@ class Runner:
         annotate(checked)
         records = [self._record(case, item) for item in checked]
         self.records += records
-        _warn_of_spreads(records)
+        self.warn_of_spreads(records)
         return records
 
     def finish(self) -> None:
@@ -129,6 +129,15 @@ class Runner:
         if item.name.startswith(OURS):
             raise error
         return f"failed: {type(error).__name__}: " + str(error).partition("\n")[0]
+
+    def warn_of_spreads(self, records: Sequence[Record]) -> None:
+        worst = max(records, key=lambda record: record.get("spread") or 0, default=None)
+        if worst and (worst.get("spread") or 0) > _LARGE_SPREAD:
+            display.note(
+                f"warning: the times of {worst['implementation']} in {worst['test_name']} have a "
+                f"spread of {worst['spread']:.0%}, so ratios in this case mean little: run it "
+                "again on a quieter machine"
+            )
 
     def _check(self, item: Implementation) -> Verdict:
         try:
@@ -156,7 +165,8 @@ class Runner:
     ) -> list[Implementation]:
         if len(variants) == 1:
             return list(variants)
-        trial = Schedule(seconds=self.schedule.seconds / 4, rounds=1)
+        seconds_each, cold = self.schedule.seconds / 4, self.schedule.cold_cache
+        trial = Schedule(seconds=seconds_each, rounds=1, cold_cache=cold)
         label += f": {next(iter(variants)).name}'s best settings"
         timings = measure(variants, trial, device=self.device, label=label)
         seconds = {item: timing.kernel_median for item, timing in timings.items()}
@@ -179,14 +189,4 @@ class Runner:
             error=item.verdict.error,
             ceilings=item.ceilings,
             extra={**item.verdict.extra, **item.extra},
-        )
-
-
-def _warn_of_spreads(records: Sequence[Record]) -> None:
-    worst = max(records, key=lambda record: record.get("spread") or 0, default=None)
-    if worst and (worst.get("spread") or 0) > _LARGE_SPREAD:
-        display.note(
-            f"warning: the times of {worst['implementation']} in {worst['test_name']} have a "
-            f"spread of {worst['spread']:.0%}, so ratios in this case mean little: run it again "
-            "on a quieter machine"
         )

@@ -99,3 +99,11 @@ def test_a_large_spread_brings_a_warning(seconds, warns, capsys):
     (record,) = runner.run({}, [Implementation("moekit", Verdict(), call)])
     assert record["median_us"] == seconds[1] * 1e6
     assert ("spread of 75%, so ratios" in capsys.readouterr().err) == warns
+
+
+def test_variants_are_tried_with_the_cache_as_cold_as_in_the_full_timing(monkeypatch):
+    runner, steps = Runner("demo", None, Schedule(iterations=1, seconds=0, cold_cache=True)), []
+    monkeypatch.setattr(runner.device, "evict_cache", lambda: steps.append("evict"))
+    call = TimedCall(lambda: steps.append("call"))
+    runner.run({}, [Implementation("a", Verdict(), call, variant={"id": id}) for id in "xy"])
+    assert len(steps) > 8 and steps == ["evict", "call"] * (len(steps) // 2)
