@@ -1,4 +1,4 @@
-"""The memory and CPUs that this process may use, and the guard that refuses a size beyond them.
+"""The memory, CPUs and cache folder that this process may use, and a guard against large sizes.
 
 It is here, below every layer, because golden/ and kernels/ both need it and share nothing else.
 """
@@ -30,6 +30,11 @@ def read_text(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def cache_dir() -> Path:
+    """Where moekit keeps the files that it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "moekit")
 
 
 def cgroups(controller: str, root: Path = Path("/")) -> Iterator[Path]:

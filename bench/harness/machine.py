@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from moekit import _machine
+from moekit._machine import cache_dir as cache_dir
 from moekit._machine import read_text
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -20,10 +21,6 @@ _ASSUMED_CACHE_BYTES = 64 * 2**20
 def _cpuinfo(key: str) -> list[str]:
     lines = (line.partition(":") for line in read_text(Path("/proc/cpuinfo")).splitlines())
     return [value.strip() for name, _, value in lines if name.strip() == key]
-
-
-def cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moekit"
 
 
 @functools.cache

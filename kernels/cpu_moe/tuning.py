@@ -4,7 +4,6 @@ import dataclasses
 import fcntl
 import functools
 import json
-import os
 import platform
 import re
 import warnings
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moekit._files import replacing
-from moekit._machine import read_text
+from moekit._machine import cache_dir, read_text
 from moekit.kernels.cpu_moe._spec import Tiling
 
 if TYPE_CHECKING:
@@ -34,8 +33,7 @@ def _cpu_name() -> str:
 
 
 def table_path() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "moekit", "tuning", f"{_cpu_name()}.json")
+    return cache_dir() / "tuning" / f"{_cpu_name()}.json"
 
 
 def _key(layer: "CpuExperts") -> str:

@@ -261,9 +261,9 @@ class LoadedModel:
         if schedule.cold_cache:
             # Made later, its buffer would split a large free block, and keep all of it in use.
             self._timer.evict_cache()
-        contender = timing.Contender(self._call, self._bind_next, self._grad_mode)
+        timed = timing.TimedCall(self._call, self._bind_next, self._grad_mode)
         with open(os.devnull, "w") as silence, contextlib.redirect_stderr(silence):
-            measured = timing.measure({"": contender}, schedule, device=self._timer)[""]
+            measured = timing.measure({"": timed}, schedule, device=self._timer)[""]
         self._timer.check()
         return Turn(measured, samples)
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from moekit.bench.harness import machine
+from moekit._machine import cache_dir
 
 _SIZES = "__moekit_sizes__"
 _OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.comprehension)
@@ -93,7 +93,7 @@ def own_build_folder(path: Path) -> None:
     text = path.read_bytes()
     if b"cpp_extension" not in text and b"load_inline" not in text:
         return
-    root = Path(os.getenv("TORCH_EXTENSIONS_DIR") or machine.cache_dir() / "verify")
+    root = Path(os.getenv("TORCH_EXTENSIONS_DIR") or cache_dir() / "verify")
     folder = root / hashlib.sha256(text + sys.executable.encode()).hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
