@@ -25,6 +25,7 @@ from moekit.bench.models.speed import Models, decode_case
 from moekit.bench.models.worker import Case, EngineFailed
 from moekit.bench.peers import llama_cpp
 from moekit.bench.shapes import MODEL_SHAPES
+from moekit.kernels.checkpoints import MANIFEST
 
 if TYPE_CHECKING:
     from moekit.bench.models.subject import Subject
@@ -185,7 +186,7 @@ def _references(subject: "Subject", depths: list[int], batches: list[int]) -> di
 
 
 def _start_ours(models: Models, threads: int) -> list[LoadedModel]:
-    packed = not _SHAPE.value and Path(_MODEL.value, "moekit.json").expanduser().is_file()
+    packed = not _SHAPE.value and Path(_MODEL.value, MANIFEST).expanduser().is_file()
     pairs: list[tuple[str | None, str]] = [*_format_pairs()]
     if packed and not _given("quant_mode"):  # It has a format of its own.
         pairs = [(None, dense) for dense in dict.fromkeys(_DENSE.value)]

@@ -15,8 +15,8 @@ import transformers.modeling_utils  # Slow, and no part of the time to load a mo
 from moekit.bench.harness import machine
 from moekit.bench.models.worker import Case, Engine, Variant
 
-# generate's keyword for a cache, which transformers 5.27 renamed.
-_CACHE = next(
+# The name of the cache among arguments and outputs, which transformers 5.27 changed.
+CACHE = next(
     name
     for name in ("cache", "past_key_values")
     if name
@@ -119,7 +119,7 @@ class _TorchEngine(Engine):
                 _tensors(layer)
             cache.batch_repeat_interleave(len(rows))
         prompts = [(*self._context, row[0]) for row in rows]
-        options = {} if cache is None else {_CACHE: cache}
+        options = {} if cache is None else {CACHE: cache}
         cache = self._generate(prompts, len(rows[0]), logits_processor=[script], **options)
         if self._device.type == "cpu":
             self._cache_bytes = sum(map(_sequence_bytes, cache.layers))
@@ -142,7 +142,7 @@ class _TorchEngine(Engine):
         options |= {"max_new_tokens": tokens, "return_dict_in_generate": True}
         result = self._model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         result.sequences.cpu()  # The caller's clock must include the GPU's work.
-        return result.past_key_values
+        return result[CACHE]
 
 
 class Stock(_TorchEngine):

@@ -27,8 +27,10 @@ def require_for_moekit(subject: "Subject", formats: Sequence[str | None], tokens
     # Engines that map the same packed files share them.
     held = set(formats) if subject.packed else formats
     weights = sum(subject.weight_bytes(WEIGHT_FORMATS[f or "int8"].bits) for f in held)
-    cached = max(tokens.batch * (tokens.depth + tokens.decoded), tokens.prompt)
-    caches = len(formats) * cached * (2 * subject.cached_values + 16)
+    length = tokens.depth + tokens.decoded
+    cached = max(tokens.batch * length, tokens.prompt)
+    values = max(tokens.batch * subject.cached_values(length), subject.cached_values(tokens.prompt))
+    caches = len(formats) * (2 * values + 16 * cached)
     logits = 4 * subject.vocabulary * (tokens.judged + 2 * tokens.decoded + 2 * tokens.batch)
     purpose = f"{subject.name}, with {cached} cached and {tokens.judged} judged tokens,"
     require_memory(weights + caches + logits, purpose)

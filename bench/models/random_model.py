@@ -23,6 +23,7 @@ import transformers
 
 from moekit.bench.harness import display
 from moekit.bench.models import divergence, stored
+from moekit.bench.models.engines import CACHE
 from moekit.bench.models.subject import Subject
 from moekit.bench.peers import llama_cpp, torch_loop
 from moekit.bench.shapes import ModelShape
@@ -65,7 +66,10 @@ class RandomModel(Subject):
         self._identity = _VERSION, shape
         self._caches: dict[int, Path] = {}
         self.vocabulary = shape.vocabulary
-        self.cached_values = 2 * shape.layers * shape.key_value_heads * shape.head_size
+
+    def cached_values(self, tokens: int) -> int:
+        shape = self._shape
+        return 2 * tokens * shape.layers * shape.key_value_heads * shape.head_size
 
     def weight_bytes(self, bits: int) -> int:
         shape, experts = self._shape, self._shape.experts
@@ -84,7 +88,7 @@ class RandomModel(Subject):
                 new.mkdir()
                 result = self._run([*context, *tokens], len(tokens), dropping=False)
                 np.save(new / "logits.npy", result.logits[0].numpy())
-                layers = result.past_key_values.layers
+                layers = result[CACHE].layers
                 pairs = [torch.cat([layer.keys, layer.values]).half() for layer in layers]
                 cache = torch.stack(pairs, 1)[:, :, :, : len(context)].transpose(2, 3).flatten(3)
                 np.save(new / "cache.npy", cache.numpy())

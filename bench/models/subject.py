@@ -17,6 +17,7 @@ from moekit.bench.harness import display
 from moekit.bench.models import real_model, stored
 from moekit.bench.peers import llama_cpp
 from moekit.kernels.checkpoints import Files
+from moekit.kernels.models import cached_values, load_model
 
 # Limits on the KL from float32, which add up over a row's parts. The limit of a whole row is 1.5
 # to 2.5 times what Granite 3.1 1B-A400M measures, and so small a model is more sensitive than most.
@@ -32,7 +33,10 @@ class Subject(abc.ABC):
     name: str
     packed: bool  # Whether moekit's files for it are.
     vocabulary: int
-    cached_values: int  # The keys and values of one token, in all layers.
+
+    @abc.abstractmethod
+    def cached_values(self, tokens: int) -> int:
+        """The keys and values of one sequence, in all layers."""
 
     @abc.abstractmethod
     def weight_bytes(self, bits: int) -> int:
@@ -71,7 +75,6 @@ class Checkpoint(Subject):
         self, name: str, gguf_file: str | None, text: Path, types: Mapping[str, str] | None = None
     ) -> None:
         self.name, self._text = name, text
-        # One conversion serves all the files that llama.cpp will be asked for.
         self._types = types or {}  # llama.cpp's, for each format that it is compared with.
         self._source: dict[str, Any] = {"name_or_dir": os.path.expanduser(name)}
         if name.endswith(".gguf") and gguf_file is None:
@@ -84,6 +87,9 @@ class Checkpoint(Subject):
         try:
             self._files = Files.find(name, None)
             self._config = self._files.read_config()[0]
+            self._sizes = transformers.AutoConfig.from_pretrained(
+                self._files.folder, trust_remote_code=False
+            ).get_text_config()
             self.packed = gguf_file is None and self._files.is_packed()
             if gguf_file is None and not self.packed:
                 self._files.read_safetensors()  # Downloads them.
@@ -94,8 +100,10 @@ class Checkpoint(Subject):
             if not self.gguf.is_file():
                 raise UsageError(f"{self.gguf} is missing")
             self._source = {"name_or_dir": os.path.expanduser(name), "gguf_file": self.gguf}
-        sizes = self._config.get("text_config") or self._config
-        self.vocabulary, self.cached_values = sizes.get("vocab_size") or 0, _cached_values(sizes)
+        self.vocabulary = self._sizes.vocab_size
+
+    def cached_values(self, tokens: int) -> int:
+        return cached_values(self._sizes, tokens)
 
     def weight_bytes(self, bits: int) -> int:
         stored = sum(path.stat().st_size for path in self._weight_files())
@@ -134,8 +142,6 @@ class Checkpoint(Subject):
     def _reference(self) -> Any:
         if not (self.packed or self.gguf):
             return real_model.RealModel(self.name)
-        from moekit.kernels import load_model
-
         format = None if self.packed else "bf16"
         try:
             model = load_model(**self._source, format=format, attn_implementation="sdpa")
@@ -176,19 +182,10 @@ class Checkpoint(Subject):
         path = self.gguf
         if path is None:
             assert format
+            # One conversion serves all the files that llama.cpp will be asked for.
             paths = llama_cpp.gguf_files(self._files.folder, list(self._types.values()), target)
             path = paths[self._types[format]]
-        return llama_cpp.Source(path, self._config["num_experts_per_tok"])
-
-
-def _cached_values(config: Mapping[str, Any]) -> int:
-    """Layers with a window or a recurrent state do not grow, so they are left out."""
-    kinds = config.get("layer_types")
-    layers = kinds.count("full_attention") if kinds else config.get("num_hidden_layers", 0)
-    heads = config.get("num_attention_heads") or 1
-    head_size = config.get("head_dim") or config.get("hidden_size", 0) // heads
-    width = 2 * (config.get("num_key_value_heads") or heads) * head_size
-    return int(layers * (config.get("kv_lora_rank") or width))
+        return llama_cpp.Source(path, self._sizes.num_experts_per_tok)
 
 
 class _Float32Experts(torch.nn.Module):

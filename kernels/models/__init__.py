@@ -9,6 +9,7 @@ if importlib.util.find_spec("transformers") is None:
     )
 
 from moekit.kernels.models import _backend
+from moekit.kernels.models._cache_size import cached_values
 from moekit.kernels.models._estimate import Estimate, estimates, read_outline
 from moekit.kernels.models._load import load_model
 from moekit.kernels.models._outline import Outline
@@ -19,6 +20,7 @@ from moekit.kernels.models._tokenizer import load_tokenizer
 __all__ = [
     "Estimate",
     "Outline",
+    "cached_values",
     "count_routing",
     "estimates",
     "load_model",

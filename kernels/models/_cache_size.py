@@ -24,6 +24,11 @@ def values_per_token(config: Any) -> int:
     return 2 * setting(config, "num_key_value_heads", "num_attention_heads") * head_size(config)
 
 
+def cached_values(config: Any, context: int) -> int:
+    """The keys and values that one sequence of `context` tokens keeps, in all layers."""
+    return sum(kept_tokens(config, context)) * values_per_token(config)
+
+
 def kept_tokens(config: Any, context: int) -> list[int]:
     """For each layer that has attention, the tokens that it still needs after `context`."""
     kinds = getattr(config.get_text_config(decoder=True), "layer_types", None)

@@ -10,7 +10,7 @@ import torch
 from moekit._machine import available_on_gpu, require_memory, size
 from moekit.kernels.base.torch.checks import check_integer
 from moekit.kernels.models import graph, offload
-from moekit.kernels.models._cache_size import kept_tokens, setting, values_per_token
+from moekit.kernels.models._cache_size import cached_values, setting
 from moekit.kernels.models._outline import Outline
 from moekit.kernels.models._placement import layer_counts, place
 
@@ -65,7 +65,7 @@ class Sizes:
         is_cpu, cache = request.device.type == "cpu", 0
         if is_cpu:
             value_bytes = 2 if outline.dense_format or request.dense_format else dtype.itemsize
-            cache = sum(kept_tokens(config, tokens)) * values_per_token(config) * value_bytes
+            cache = cached_values(config, tokens) * value_bytes
             state_bytes = 4 * setting(config, "hidden_size")
             context = cache + min(tokens, _CHUNK_TOKENS) * _HIDDEN_STATES * state_bytes
         else:

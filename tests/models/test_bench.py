@@ -155,7 +155,7 @@ def test_a_size_that_cannot_fit_is_refused(size):
 
 def test_a_checkpoint_knows_its_sizes(tmp_path):
     checkpoint = subject.Checkpoint(str(tiny.copy("granitemoe", tmp_path)), None, tmp_path)
-    assert (checkpoint.vocabulary, checkpoint.cached_values) == (96, 2 * 2 * 64)
+    assert (checkpoint.vocabulary, checkpoint.cached_values(5)) == (96, 5 * 2 * 2 * 64)
     weights = sum(tensor.numel() for tensor in tiny.read_tensors(tmp_path).values())
     assert checkpoint.weight_bytes(8) == pytest.approx(weights, rel=0.02)
     assert memory.stock_obstacle(checkpoint, "float32", 0) is None
