@@ -11,11 +11,11 @@ from moekit.bench.cpu_moe.check import Checker
 from moekit.bench.cpu_moe.plan import Plan, layer_nbytes
 from moekit.bench.harness import ceilings, display
 from moekit.bench.harness.machine import cpu_cache_bytes
-from moekit.bench.harness.runner import Runner
+from moekit.bench.harness.runner import Runner, Unavailable
 from moekit.bench.harness.schema import OURS, Record
 from moekit.bench.harness.timing import Schedule, measure
 from moekit.bench.harness.workload import Workload
-from moekit.bench.peers.engine import Setup, Unavailable, Variants
+from moekit.bench.peers.engine import Setup, Variants
 from moekit.kernels.cpu_moe import CpuPool, Tiling, tuning
 
 _SAFE_CACHE_MULTIPLE = 4

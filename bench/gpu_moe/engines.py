@@ -105,7 +105,7 @@ class _Plain(GpuEngine):
             raise Unavailable("needs a GPU")
         self._matrices, self._backend = source.plain, backend
         self.dequantized = source.gate_up, source.down
-        self.expert_bytes = source.gate_up[0].nbytes + source.down[0].nbytes
+        self.expert_bytes = source.expert_bytes
 
     def variants(self, x: Tensor, ids: Tensor, weights: Tensor) -> Iterator[Variant]:
         arguments = x, *self._matrices, ids, weights

@@ -1,5 +1,7 @@
 """How far one model's predictions are from another's."""
 
+from collections.abc import Sequence
+
 import torch
 
 from moekit.bench.harness.stats import standard_error
@@ -16,6 +18,11 @@ def by_token(reference: torch.Tensor, logits: torch.Tensor) -> dict[str, torch.T
         kl.append((wanted.exp() * (wanted - got)).sum(-1))
     agreement = reference.argmax(-1) == logits.argmax(-1)
     return {"kl": torch.cat(kl), "top1_agreement": agreement.double()}
+
+
+def joined(parts: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Several results of `by_token` as one."""
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def summarize(

@@ -93,7 +93,7 @@ class LoadedModel:
             else:
                 logits = call("decode_logits", case.rows)
             parts.append(divergence.by_token(wanted, torch.from_numpy(logits)))
-        joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        joined = divergence.joined(parts)
         quality = {**divergence.summarize(joined), "kl_limit": limit}
         if divergence.exceeds(joined["kl"], limit):
             problem = f"KL in {case.label} is {quality['kl']:.3g}, above {limit:.3g}"

@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
+from moekit._files import replacing
 from moekit.bench.harness.schema import OURS, Record
 
 _STYLES = {OURS: ("#0050c8", "o"), "ggml": ("#d55e00", "s")}
@@ -31,4 +32,5 @@ def draw(records: Iterable[Record], title: str, path: Path) -> None:
     axes.set_xlim(left, right + (right - left) / 3)  # The labels need room.
     axes.set_title(title, fontsize=10, parse_math=False)
     axes.grid(alpha=0.3)
-    figure.savefig(path, format="png")
+    with replacing(path) as file:
+        figure.savefig(file, format="png")

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -14,12 +15,12 @@ import torch
 from moekit._cli import UsageError
 from moekit._files import replacing
 from moekit.bench.harness import display, machine
-from moekit.bench.harness.runner import Implementation, Verdict
+from moekit.bench.harness.runner import Implementation, Unavailable, Verdict
 from moekit.bench.harness.schema import OURS
 from moekit.bench.harness.workload import Batch
 from moekit.bench.models import divergence, importance, real_model
 from moekit.bench.peers import ggml, ggml_build
-from moekit.bench.peers.engine import Engine, Setup, Unavailable
+from moekit.bench.peers.engine import Engine, Setup
 from moekit.kernels.checkpoints import MANIFEST
 from moekit.kernels.cpu_moe import CpuExperts
 
@@ -64,17 +65,15 @@ class QuantisedModel:
             weights = self.model.layers[layer]
             return CpuExperts.from_experts(weights.experts(), weights.shape.num_experts, format)
 
-        yield self._ours(format, pack)
+        check = functools.partial(self._judge, format, pack)
+        yield Implementation(OURS, check, settings={"variant": format})
 
     def packed(self, folder: Path) -> tuple[str, list[Implementation]]:
-        """A packed folder's format. Its experts run alone, then with its packed dense layers."""
-        from moekit.kernels.models import load_model
+        """A packed folder's format. Its experts run alone, then with its packed dense layers.
 
-        try:
-            model = load_model(folder)
-        except ValueError as error:
-            raise UsageError(f"cannot load --packed={folder}: {error}") from error
-        layers = [module.cpu_layer for module in model.modules() if hasattr(module, "cpu_layer")]
+        A bad folder is refused at once. Each row opens it again, so that only one is in memory.
+        """
+        layers = _expert_layers(_open(folder))
         found = [(x.num_experts, x.hidden_size, x.intermediate_size) for x in layers]
         shapes = (layer.shape for layer in self.model.layers)
         wanted = [(x.num_experts, x.hidden_size, x.intermediate_size) for x in shapes]
@@ -86,18 +85,25 @@ class QuantisedModel:
             return format + " calibrated" * ("calibration" in manifest and "int4" in format)
 
         name = label(layers[0].format)
-        ours = [self._ours(name, layers.__getitem__, packed=folder.name)]
+
+        def experts_alone() -> Verdict:
+            return self._judge(name, _expert_layers(_open(folder)).__getitem__)
 
         def whole() -> Verdict:
-            logits = torch.cat([model(row[None]).logits[0] for row in self.sequences])
-            return _verdict(divergence.by_token(self.reference, logits), None)
+            model = _open(folder)
+            rows = zip(self.sequences, self.reference.split(self.sequences.shape[1]), strict=True)
+            parts = [divergence.by_token(right, model(row[None]).logits[0]) for row, right in rows]
+            return _verdict(divergence.joined(parts), None)
 
+        checks = {name: experts_alone}
         if dense := manifest.get("packed_dense"):
-            settings = {"variant": f"{name}, dense {label(dense['format'])}", "packed": folder.name}
-            ours.append(Implementation(OURS, whole, settings=settings))
-        return layers[0].format, ours
+            checks[f"{name}, dense {label(dense['format'])}"] = whole
+        return layers[0].format, [
+            Implementation(OURS, check, settings={"variant": variant, "packed": folder.name})
+            for variant, check in checks.items()
+        ]
 
-    def _ours(self, name: str, pack: Callable[[int], CpuExperts], **more: str) -> Implementation:
+    def _judge(self, name: str, pack: Callable[[int], CpuExperts]) -> Verdict:
         layers: list[tuple[str, int]] = []
 
         def experts(layer: int, batch: Batch) -> torch.Tensor:
@@ -105,14 +111,11 @@ class QuantisedModel:
             layers.append((packed.format, packed.nbytes))
             return packed(batch.x, batch.ids, batch.weights)
 
-        def check() -> Verdict:
-            result = divergence.by_token(self.reference, self._logits(f"moekit {name}", experts))
-            shapes = [layer.shape for layer in self.model.layers]
-            weights = sum(shape.num_experts * shape.weights_per_expert for shape in shapes)
-            bits = 8 * sum(nbytes for _, nbytes in layers) / weights
-            return _verdict(result, self._best_peer.get(layers[0][0]), bits_per_weight=bits)
-
-        return Implementation(OURS, check, settings={"variant": name, **more})
+        result = divergence.by_token(self.reference, self._logits(f"moekit {name}", experts))
+        shapes = [layer.shape for layer in self.model.layers]
+        weights = sum(shape.num_experts * shape.weights_per_expert for shape in shapes)
+        bits = 8 * sum(nbytes for _, nbytes in layers) / weights
+        return _verdict(result, self._best_peer.get(layers[0][0]), bits_per_weight=bits)
 
     def _ggml(self, format: str, variant: str, calibration: torch.Tensor | None) -> Implementation:
         threads, type = machine.usable_cpus(), ggml.TYPES[format][variant]
@@ -182,6 +185,20 @@ class QuantisedModel:
         with replacing(path) as file:
             file.write(safetensors.torch.save(tensors))
         return tensors
+
+
+def _open(folder: Path) -> torch.nn.Module:
+    from moekit.kernels.models import load_model
+
+    try:
+        model: torch.nn.Module = load_model(folder)
+    except ValueError as error:
+        raise UsageError(f"cannot load --packed={folder}: {error}") from error
+    return model
+
+
+def _expert_layers(model: Any) -> list[CpuExperts]:
+    return [module.cpu_layer for module in model.modules() if hasattr(module, "cpu_layer")]
 
 
 def _verdict(result: Tensors, peer: Tensors | None, **extra: float) -> Verdict:

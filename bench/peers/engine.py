@@ -10,15 +10,12 @@ from typing import Any
 import torch
 
 from moekit import _machine
+from moekit.bench.harness.runner import Unavailable
 from moekit.bench.harness.workload import Batch, LayerWeights
 from moekit.golden.compare import Tolerance
 from moekit.golden.cpu_moe import layer_tolerance
 
 Call = Callable[[], torch.Tensor]
-
-
-class Unavailable(Exception):
-    """The peer cannot run here. The message says why, and what to do about it."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,17 +12,10 @@ from typing import Any
 import torch
 
 from moekit.bench.harness import machine
+from moekit.bench.harness.runner import Unavailable
 from moekit.bench.harness.workload import Batch, LayerWeights
 from moekit.bench.peers import ggml_build
-from moekit.bench.peers.engine import (
-    Call,
-    Engine,
-    Setup,
-    Unavailable,
-    Variants,
-    poisoned_like,
-    require_memory,
-)
+from moekit.bench.peers.engine import Call, Engine, Setup, Variants, poisoned_like, require_memory
 from moekit.kernels.formats.group4 import MATRIX_TYPES
 
 SCHEDULERS = ("openmp", "threadpool")

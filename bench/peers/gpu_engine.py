@@ -62,6 +62,10 @@ class Source:
         gate_up = gate_up.unflatten(1, (2, -1))[:, :, :width, :hidden]
         return gate_up.flatten(1, 2), down[:, :hidden, :width]
 
+    @property
+    def expert_bytes(self) -> int:
+        return self.gate_up[0].nbytes + self.down[0].nbytes
+
     @functools.cached_property
     def plain(self) -> tuple[Tensor, Tensor]:
         return self.repeat(self.gate_up), self.repeat(self.down)

@@ -14,16 +14,9 @@ import numpy as np
 import torch
 
 from moekit.bench.harness import machine
+from moekit.bench.harness.runner import Unavailable
 from moekit.bench.harness.workload import Batch, LayerWeights
-from moekit.bench.peers.engine import (
-    Call,
-    Engine,
-    Setup,
-    Unavailable,
-    Variants,
-    poisoned_like,
-    require_memory,
-)
+from moekit.bench.peers.engine import Call, Engine, Setup, Variants, poisoned_like, require_memory
 from moekit.kernels.formats import WEIGHT_FORMATS
 
 # Format -> its classes, best first. Which of them exist depends on the CPU.

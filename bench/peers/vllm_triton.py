@@ -88,7 +88,7 @@ class Vllm(GpuEngine):
         else:
             self._matrices = [(matrix, None) for matrix in source.plain]
             self.dequantized = source.gate_up, source.down
-            self.expert_bytes = source.gate_up[0].nbytes + source.down[0].nbytes
+            self.expert_bytes = source.expert_bytes
         # It ships few tables, so those for the other GPU of the same generation are tried too.
         name = torch.cuda.get_device_name().replace(" ", "_")
         gpus = "NVIDIA_H[12]00*" if "H100" in name or "H200" in name else f"{name}*"

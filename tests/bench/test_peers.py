@@ -4,9 +4,10 @@ import pytest
 
 from moekit import _machine
 from moekit.bench.cpu_moe.check import Checker
+from moekit.bench.harness.runner import Unavailable
 from moekit.bench.harness.workload import LayerWeights, Workload
 from moekit.bench.peers import ggml, kt_kernel, torch_loop
-from moekit.bench.peers.engine import Setup, Unavailable
+from moekit.bench.peers.engine import Setup
 from moekit.bench.shapes import Shape
 from moekit.kernels.formats import FLOAT_PACKED_FORMATS
 
