@@ -73,6 +73,18 @@ def test_all_runs_the_cpu_layer_into_records_that_the_report_reads(moekit, tmp_p
     assert "Compared: 8." in moekit("report", "results.jsonl", "--baseline=results.jsonl").stdout
 
 
+def test_all_gives_a_run_only_the_flags_of_its_own_name(moekit):
+    flags = ["--flags=gpu_moe --passes=train", "--flags=model --isa=avx2"]
+    flags += ["--flags=gpu_experts --tokens=1", "--flags=gpu_model --n_cpu_moe=0"]
+    listing = moekit("bench", "all", "--list", "--model=m", *flags).stdout
+    assert {
+        "gpu_moe --mode=layer --passes=train",
+        "gpu_moe --quant_mode=bf16,fp8,int4 --tokens=1",
+        "model --model=m --isa=avx2",
+        "model --device=cuda --model=m --n_cpu_moe=0",
+    } < {line.split("  ")[0] for line in listing.splitlines()}
+
+
 def test_autotune_saves_a_table_that_a_later_run_uses(moekit, tmp_path):
     fixed = ["--m_block=96", "--k_block=0", "--n_block_up_gate=0", "--n_block_down=0"]
     common = ["bench", "cpu_moe", *TINY, "--qlen=4", "--quant_mode=int8", "--peers=none"]
