@@ -14,11 +14,11 @@ PATH = Path(__file__).parents[1] / "libgpu_experts.so"
 # As in matrix.cuh.
 FP8_BY_FP8 = "fp8 by fp8"
 FORMAT_CODES = {FP8: -1, FP8_BY_FP8: -2} | {name: row.code for name, row in WEIGHT_FORMATS.items()}
-_CUSTOM = " ".join(CUSTOM_FIELDS)
+CUSTOM = " ".join(CUSTOM_FIELDS)
 
 
 # fmt: off
-class _Matrix(ctypes.Structure):
+class MatrixFields(ctypes.Structure):
     _fields_ = fields("data scales bias",
         ints="format rows columns parts scale_type table0 table1 table2 table3")
 
@@ -30,12 +30,12 @@ LIBRARY = Library(
         ints="dtype format rows columns stride id_bytes experts threads"),
     combine=fields("rows expert_ids weights out",
         ints="dtype weights_dtype id_bytes tokens top_k experts columns stride"),
-    decode=[("matrix", _Matrix), *fields("input expert_ids weights output",
+    decode=[("matrix", MatrixFields), *fields("input expert_ids weights output",
         ints="input_dtype weights_dtype output_dtype activation id_bytes tokens top_k experts "
-        "stride teams team_warps splits", floats=_CUSTOM)],
-    tiled=[("matrix", _Matrix), *fields("records expert_ids table output",
+        "stride teams team_warps splits", floats=CUSTOM)],
+    tiled=[("matrix", MatrixFields), *fields("records expert_ids table output",
         ints="activation is_activated id_bytes slots slots_per_record experts tile_tokens",
-        floats=_CUSTOM)],
+        floats=CUSTOM)],
 )
 # fmt: on
 
