@@ -1,6 +1,8 @@
 """Decides, before any weight is read, what a model will take of the GPU and of the host."""
 
+import contextlib
 import dataclasses
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Any, Self
@@ -132,6 +134,13 @@ def fill(sizes: Sizes, counts: torch.Tensor) -> Placement:
 
 def require_room(sizes: Sizes, placement: Placement, mapped: bool) -> None:
     """Raises MemoryError with the sizes. `mapped` experts can be read from their files in place."""
+    with contextlib.suppress(MemoryError):
+        return _require_free(sizes, placement, mapped)
+    gc.collect()  # A deleted CPU model has reference cycles, and keeps its memory until this.
+    return _require_free(sizes, placement, mapped)
+
+
+def _require_free(sizes: Sizes, placement: Placement, mapped: bool) -> None:
     if (device := sizes.request.device).type != "cpu":
         parts = sizes.gpu_parts(placement)
         advice = 'gpu_experts="auto" places as many experts as fit' if any(placement) else ""

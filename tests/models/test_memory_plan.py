@@ -1,6 +1,8 @@
 """Filling a GPU with experts, and refusing what cannot fit. The GPU's free memory is faked."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -110,6 +112,19 @@ def test_a_packed_folder_has_its_own_formats_and_its_experts_need_not_fit(monkey
     request = Request(None, None, torch.float32, cpu)
     monkeypatch.setattr(_machine, "available_memory", lambda: Sizes.of(outline, request).dense)
     assert _memory_plan.plan(outline, request) == [[], []]
+
+
+def test_a_deleted_model_makes_room_for_the_next(monkeypatch):
+    model = load_model(tiny.published("mixtral"))
+    layer = weakref.ref(tiny.experts_of(model)[0].cpu_layer)
+    monkeypatch.setattr(_machine, "available_memory", lambda: 0 if layer() else 10**9)
+    gc.disable()
+    try:
+        del model
+        load_model(tiny.published("mixtral"))
+    finally:
+        gc.enable()
+    assert layer() is None
 
 
 @pytest.fixture
