@@ -94,6 +94,12 @@ def require_memory(
         raise MemoryError(f"{text}; {advice}" if advice else text)
 
 
+def trim_heap() -> None:
+    """Returns freed memory to the system. glibc keeps any that lies below a block in use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's allocators raise a RuntimeError, which is known by its type's name or its text."""
     known = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers.utils.logging import tqdm
 
+from moekit._machine import trim_heap
 from moekit.kernels.base.cpu import CpuPool, pool_or_default
 from moekit.kernels.base.torch.checks import checked_device
 from moekit.kernels.checkpoints import Files, warn_of_growth
@@ -126,11 +127,13 @@ def build_model(
         pack_linears(model, checkpoint, dense_format, pool)
     if on_cpu and dtype is torch.float32:
         narrow_linears(model, pool)
+    trim_heap()  # Or the weights that were just replaced would add to the peak.
     for layer, on_gpu in zip(tqdm(layers, desc="Loading experts"), placement, strict=True):
         module = PackedExperts(layer, on_gpu, request.format, pool, dtype, device)
         module.replaced = replaced_parameters(checkpoint.skeleton, layer.geometry)
         install_experts(model, layer.geometry, module)
     join_layers(model, request.stream_experts, dtype)
+    trim_heap()
     for part in (*model.modules(), *model.parameters()):
         # Or transformers would give our layers random weights when it loads an adapter.
         part._is_hf_initialized = True

@@ -1,7 +1,6 @@
 """`load_model` on unquantised checkpoints, against transformers' eager output."""
 
 import contextlib
-import ctypes
 import gc
 import threading
 import weakref
@@ -13,6 +12,7 @@ import pytest
 import torch
 import transformers
 
+from moekit._machine import trim_heap
 from moekit.golden.compare import Tolerance, assert_close
 from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import CpuPool, load_model
@@ -213,7 +213,7 @@ def test_peak_memory_is_the_final_size_plus_less_than_a_layer(tmp_path):
     del tensors
     load_model(tiny.published("mixtral"))
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Or the load would reuse pages that are counted already.
+    trim_heap()  # Or the load would reuse pages that are counted already.
 
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from moekit._machine import require_memory
+from moekit._machine import require_memory, trim_heap
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 # glibc fills each new block with the complement of the low byte; 0 would switch that off.
@@ -47,8 +47,8 @@ def trim(device: torch.device) -> None:
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
-    elif function := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        function(0)
+    else:
+        trim_heap()
 
 
 class SizeGuard(TorchFunctionMode):
