@@ -59,14 +59,13 @@ def _dense_format(module: Any) -> str | None:
     return getattr(getattr(module, "matrix", None), "format", None)
 
 
-def later_layers(name_or_dir: str, first: int) -> torch.Tensor:
+def later_layers(source: Mapping[str, Any], first: int) -> torch.Tensor:
     """A mask of the experts from layer `first` on. As in llama.cpp, dense layers count too."""
-    with torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(name_or_dir)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+    from moekit.kernels.models import read_outline
+
     rows = [
         [int(name.split("layers.")[1].split(".")[0]) >= first] * module.num_experts
-        for name, module in model.named_modules()
+        for name, module in read_outline(**source).skeleton.named_modules()
         if hasattr(module, "has_gate")
     ]
     return torch.tensor(rows)
@@ -184,7 +183,7 @@ class Moekit(_TorchEngine):
         self._model, self._source = None, source
         options = {"dtype": self._dtype, "device": self._device, **self._options}
         if self._n_cpu_moe is not None:
-            options["gpu_experts"] = later_layers(source["name_or_dir"], self._n_cpu_moe)
+            options["gpu_experts"] = later_layers(source, self._n_cpu_moe)
         self._start(self._load_model(**source, **options))
 
     def formats(self) -> tuple[str, str]:

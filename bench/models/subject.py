@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from moekit._cli import UsageError
 from moekit._machine import require_memory
@@ -17,7 +16,7 @@ from moekit.bench.harness import display
 from moekit.bench.models import real_model, stored
 from moekit.bench.peers import llama_cpp
 from moekit.kernels.checkpoints import Files
-from moekit.kernels.models import cached_values, load_model
+from moekit.kernels.models import cached_values, load_model, load_tokenizer, read_outline
 
 # Limits on the KL from float32, which add up over a row's parts. The limit of a whole row is 1.5
 # to 2.5 times what Granite 3.1 1B-A400M measures, and so small a model is more sensitive than most.
@@ -77,55 +76,48 @@ class Checkpoint(Subject):
         self.name, self._text = name, text
         self._types = types or {}  # llama.cpp's, for each format that it is compared with.
         self._source: dict[str, Any] = {"name_or_dir": os.path.expanduser(name)}
-        if name.endswith(".gguf") and gguf_file is None:
-            gguf_file, name = name, str(Path(name).expanduser().absolute().parent)
-            if not Path(name, "config.json").is_file():
-                raise UsageError(
-                    f"{gguf_file} has no config.json beside it: give the original model as "
-                    "--model, and this file as --gguf_file"
-                )
+        given = gguf_file or (name if name.endswith(".gguf") else None)
+        self.gguf = Path(given).expanduser().absolute() if given else None
+        if self.gguf and not self.gguf.is_file():
+            raise UsageError(f"{self.gguf} is missing")
+        if gguf_file:
+            self._source["gguf_file"] = self.gguf
         try:
-            self._files = Files.find(name, None)
-            self._config = self._files.read_config()[0]
-            self._sizes = transformers.AutoConfig.from_pretrained(
-                self._files.folder, trust_remote_code=False
-            ).get_text_config()
-            self.packed = gguf_file is None and self._files.is_packed()
-            if gguf_file is None and not self.packed:
-                self._files.read_safetensors()  # Downloads them.
+            self._outline = read_outline(**self._source)
+            self.packed = self._outline.packed
+            if self.gguf:
+                self._weight_files = [self.gguf]
+            else:
+                files = Files.find(name, None)
+                if not self.packed:
+                    files.read_safetensors()  # Downloads them.
+                self._folder = files.folder
+                self._weight_files = sorted(files.folder.glob("*.safetensors"))
         except ValueError as error:
-            raise UsageError(f"cannot load --model={self.name}: {error}") from error
-        self.gguf = Path(gguf_file).expanduser().absolute() if gguf_file else None
-        if self.gguf:
-            if not self.gguf.is_file():
-                raise UsageError(f"{self.gguf} is missing")
-            self._source = {"name_or_dir": os.path.expanduser(name), "gguf_file": self.gguf}
-        self.vocabulary = self._sizes.vocab_size
+            raise UsageError(f"cannot load --model={name}: {error}") from error
+        self._config = self._outline.skeleton.config
+        self.vocabulary = self._config.get_text_config().vocab_size
 
     def cached_values(self, tokens: int) -> int:
-        return cached_values(self._sizes, tokens)
+        return cached_values(self._config, tokens)
 
     def weight_bytes(self, bits: int) -> int:
-        stored = sum(path.stat().st_size for path in self._weight_files())
+        stored = sum(path.stat().st_size for path in self._weight_files)
         if self.packed or self.gguf:
             return stored
-        dtype = self._config.get("dtype") or self._config.get("torch_dtype")
-        return stored * bits // (32 if dtype == "float32" else 16)
-
-    def _weight_files(self) -> list[Path]:
-        return [self.gguf] if self.gguf else sorted(self._files.folder.glob("*.safetensors"))
+        return stored * bits // (8 * self._outline.dtype.itemsize)
 
     def text(self) -> list[int]:
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self._files.folder)
+            tokenizer = load_tokenizer(**self._source)
         except Exception as error:  # Each kind of tokenizer has its own.
             raise UsageError(f"cannot load the tokenizer of {self.name}: {error}") from error
         return real_model.tokenize(tokenizer, self._text).tolist()
 
     def logits(self, context: Sequence[int], tokens: Sequence[int]) -> torch.Tensor:
-        folder, weights = self._files.folder, self._weight_files()
-        files = [(p.resolve(), p.stat().st_mtime_ns) for p in (folder / "config.json", *weights)]
-        with stored.building("logits", (files, [*context], [*tokens]), ".npy") as (path, new):
+        files = [(path.resolve(), path.stat().st_mtime_ns) for path in self._weight_files]
+        identity = self.name, files, self._config.to_json_string(), [*context], [*tokens]
+        with stored.building("logits", identity, ".npy") as (path, new):
             if new:
                 count = len(context) + len(tokens)
                 require_memory(4 * count * self.vocabulary, f"the reference of {count} tokens")
@@ -183,9 +175,9 @@ class Checkpoint(Subject):
         if path is None:
             assert format
             # One conversion serves all the files that llama.cpp will be asked for.
-            paths = llama_cpp.gguf_files(self._files.folder, list(self._types.values()), target)
+            paths = llama_cpp.gguf_files(self._folder, list(self._types.values()), target)
             path = paths[self._types[format]]
-        return llama_cpp.Source(path, self._sizes.num_experts_per_tok)
+        return llama_cpp.Source(path, self._outline.top_k)
 
 
 class _Float32Experts(torch.nn.Module):

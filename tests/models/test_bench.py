@@ -162,9 +162,25 @@ def test_a_checkpoint_knows_its_sizes(tmp_path):
     assert "GB of memory" in memory.stock_obstacle(checkpoint, "float32", 10**15)
 
 
-def test_a_gguf_without_a_configuration_is_refused_by_name(tmp_path):
-    with pytest.raises(UsageError, match=r"no config\.json beside it.*--gguf_file"):
+def test_a_gguf_file_needs_nothing_beside_it(tmp_path, cache, monkeypatch):
+    gguf = pytest.importorskip("gguf")
+    monkeypatch.setattr(llama_cpp, "quantize", lambda values, type, _: gguf.quantize(values, type))
+    random = RandomModel("tiny", MODEL_SHAPES["tiny"])
+    path, tokens = random.for_llama_cpp("int8", "native").path, random.text()[:8]
+    alone = subject.Checkpoint(str(path), None, tmp_path / "unread.txt")
+    assert alone.cached_values(8) == random.cached_values(8)
+    kl = divergence.by_token(random.logits((), tokens), alone.logits((), tokens))["kl"]
+    assert kl.mean() < random.dropped_kl / 100
+
+
+def test_a_missing_gguf_is_refused_by_name(tmp_path):
+    with pytest.raises(UsageError, match=r"model\.gguf is missing"):
         subject.Checkpoint(str(tmp_path / "model.gguf"), None, tmp_path)
+
+
+def test_the_first_layers_experts_stay_on_the_cpu(cache):
+    source = RandomModel("tiny", MODEL_SHAPES["tiny"]).for_moekit("int4")
+    assert engines.later_layers(source, 1).tolist() == [[False] * 16, [True] * 16]
 
 
 def test_a_short_text_repeats_in_the_context_but_not_in_the_judged_row():
