@@ -12,12 +12,14 @@ _RUN_TOKENS = 32
 
 def by_token(reference: torch.Tensor, logits: torch.Tensor) -> dict[str, torch.Tensor]:
     """KL(reference || logits) in nats, and whether the likeliest tokens agree, for [T,V] logits."""
-    kl = []
-    for wanted, got in zip(reference.split(_RUN_TOKENS), logits.split(_RUN_TOKENS), strict=True):
+    # Made first: a small result for each run would pin the freed temporaries in glibc's heap.
+    kl = torch.empty(len(reference), dtype=torch.float64)
+    runs = (tensor.split(_RUN_TOKENS) for tensor in (reference, logits, kl))
+    for wanted, got, result in zip(*runs, strict=True):
         wanted, got = wanted.double().log_softmax(-1), got.double().log_softmax(-1)
-        kl.append((wanted.exp() * (wanted - got)).sum(-1))
+        result.copy_((wanted.exp() * (wanted - got)).sum(-1))
     agreement = reference.argmax(-1) == logits.argmax(-1)
-    return {"kl": torch.cat(kl), "top1_agreement": agreement.double()}
+    return {"kl": kl, "top1_agreement": agreement.double()}
 
 
 def joined(parts: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:

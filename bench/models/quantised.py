@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import hashlib
 import json
 from collections.abc import Callable, Iterator
@@ -73,7 +74,7 @@ class QuantisedModel:
 
         A bad folder is refused at once. Each row opens it again, so that only one is in memory.
         """
-        layers = _expert_layers(_open(folder))
+        layers = _expert_layers(folder)
         found = [(x.num_experts, x.hidden_size, x.intermediate_size) for x in layers]
         shapes = (layer.shape for layer in self.model.layers)
         wanted = [(x.num_experts, x.hidden_size, x.intermediate_size) for x in shapes]
@@ -87,7 +88,8 @@ class QuantisedModel:
         name = label(layers[0].format)
 
         def experts_alone() -> Verdict:
-            return self._judge(name, _expert_layers(_open(folder)).__getitem__)
+            # Each layer is freed once it has run, which makes room for the logits.
+            return self._judge(name, dict(enumerate(_expert_layers(folder))).pop)
 
         def whole() -> Verdict:
             model = _open(folder)
@@ -187,18 +189,20 @@ class QuantisedModel:
         return tensors
 
 
-def _open(folder: Path) -> torch.nn.Module:
+def _open(folder: Path) -> Any:
     from moekit.kernels.models import load_model
 
+    gc.collect()  # A model has reference cycles, so nothing else frees the last one.
     try:
-        model: torch.nn.Module = load_model(folder)
+        return load_model(folder)
     except ValueError as error:
         raise UsageError(f"cannot load --packed={folder}: {error}") from error
-    return model
 
 
-def _expert_layers(model: Any) -> list[CpuExperts]:
-    return [module.cpu_layer for module in model.modules() if hasattr(module, "cpu_layer")]
+def _expert_layers(folder: Path) -> list[CpuExperts]:
+    layers = [m.cpu_layer for m in _open(folder).modules() if hasattr(m, "cpu_layer")]
+    gc.collect()
+    return layers
 
 
 def _verdict(result: Tensors, peer: Tensors | None, **extra: float) -> Verdict:
