@@ -43,14 +43,7 @@ class TestTriton(suites.Runs):
         problem = self.problem(stored, 1, 160, 32, biases=True)
         self.check(problem, *problem.inputs(3, 2, dtype, holes=True))
 
-    def test_hoppers_short_tiles_cover_a_busy_expert(self, monkeypatch):
-        from moekit.kernels.gpu_experts.triton import _tiles
-
-        monkeypatch.setattr(_tiles, "_is_hopper", lambda _: True)
-        problem = self.problem("mxfp4", 1, 64, 32)
-        self.check(problem, *problem.inputs(19, 1, FP16))
-
-    def test_float32_tokens_on_fp8_skip_the_sort(self):
+    def test_float32_activations_are_reordered_within_their_own_token(self):
         problem = self.problem("fp8", 1, 64, 32)
         self.check(problem, *problem.inputs(3, 1, FP32))
 

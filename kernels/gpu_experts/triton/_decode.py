@@ -21,6 +21,7 @@ from moekit.kernels.gpu_experts.triton._ptx import doubled, fma2, halves, load4,
 def operand_order(values, OWNED: tl.constexpr, RUN: tl.constexpr):
     """Reorders columns. A lane decodes `OWNED` in a row, and mma takes `RUN` at a time from it."""
     if OWNED > RUN:
+        tl.static_assert(values.shape[-1] % (4 * OWNED) == 0, "columns would change rows")
         blocks = values.reshape(values.numel // (4 * OWNED), 4, OWNED // RUN, RUN)
         values = blocks.permute(0, 2, 1, 3).reshape(values.shape)
     return values

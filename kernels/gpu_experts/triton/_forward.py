@@ -125,6 +125,4 @@ def _by_tile(weights: Weights, x: Tensor, ids: Tensor, routing: Tensor, out: Ten
 
 def forward(weights: Weights, x: Tensor, ids: Tensor, routing: Tensor, out: Tensor) -> None:
     skips_sort = _tiles.skips_sort(len(x), ids.numel(), weights.num_experts)
-    # The tile kernel has given wrong results for fp8 with float32 tokens.
-    skips_sort |= x.dtype == torch.float32 and weights.gate_up.format == FP8
     (_by_slot if skips_sort else _by_tile)(weights, x, ids, routing, out)

@@ -46,3 +46,7 @@ def doubled(value: Any) -> Any:
 def load4(words: Any) -> Any:
     words = words.to(tl.pointer_type(tl.uint32))
     return [tl.load(words + index) for index in range(4)]
+
+
+def finished(sums: Any) -> Any:
+    return sums

@@ -18,6 +18,7 @@ from moekit.kernels.gpu_experts.triton._decode import (
     strip_operand,
     token_operand,
 )
+from moekit.kernels.gpu_experts.triton._ptx import finished
 from moekit.kernels.gpu_moe.triton.activation import activate
 
 
@@ -114,7 +115,7 @@ def tile_kernel(
             scale = scale.broadcast_to(WARPS, 32)[:, :, None]
             sums += tl.dot(a, b, input_precision="ieee") * _flat(scale)
         else:
-            sums = tl.dot(a, b, sums, input_precision="ieee")
+            sums = finished(tl.dot(a, b, sums, input_precision="ieee"))
     sums = sums.reshape(2, WARPS, 16, BM).permute(1, 0, 2, 3).reshape(WARPS, 32, BM)
     scale, shift = _affine(matrix, bias, expert, strips, MATRIX)
     values = _activated(natural_rows(sums) * scale + shift, MATRIX, FORM)

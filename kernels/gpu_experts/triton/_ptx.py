@@ -1,4 +1,4 @@
-"""The PTX instructions that decode weights. They take uint32 tensors, or numbers."""
+"""The PTX that the kernels need. The instructions that decode weights take uint32, or numbers."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -52,9 +52,20 @@ def load4(words):
     )  # fmt: skip
 
 
+@triton.jit
+def finished(sums):
+    """The result of a dot, unchanged. Using it makes Triton wait for the dot at once.
+
+    Otherwise Triton leaves a loop's wgmma running into the next turn. If its left operand is in
+    registers, ptxas before 13.3 may then overwrite them while they are still being read.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
+
+
 if triton.knobs.runtime.interpret:
     from moekit.kernels.gpu_experts.triton._interpreted import (  # noqa: F401
         doubled,
+        finished,
         fma2,
         halves,
         load4,

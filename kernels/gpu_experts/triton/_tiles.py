@@ -40,8 +40,7 @@ def skips_sort(tokens: int, slots: int, experts: int) -> bool:
 
 def tile_rows(x: torch.Tensor, slots: int, experts: int, layout: Layout) -> int:
     """Twice the mean, so that few experts need a second tile and are decoded again."""
-    # Taller tiles compile to wgmma on Hopper, where summing in place has given wrong rows.
-    most = 8 if _is_hopper(x.device) and layout.format != FP8 else 64
+    most = 128 if _is_hopper(x.device) and layout.format != FP8 else 64
     if x.dtype == torch.float32:
         most = 16
     return power_of_2(min(len(x), 2 * slots / experts), 8, most)
@@ -56,8 +55,9 @@ def _for_float32(layout: Layout) -> Blocks:
 
 
 def for_tile(layout: Layout, rows: int, dtype: torch.dtype) -> Blocks:
+    """Four warps give 64 activations, which is what `operand_order` reorders at a time for fp8."""
     if dtype == torch.float32:
-        return _for_float32(layout)
+        return _for_float32(layout)._replace(warps=4)
     # A block of fp8 has one scale. Otherwise a short block leaves registers for the tall tile.
     if layout.format == FP8 or rows < 32:
         return Blocks(4, 128, 3)
