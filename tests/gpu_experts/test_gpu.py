@@ -64,6 +64,16 @@ class TestTriton(suites.GpuSuite):
     def test_float32(self, stored):
         self.check_each(self.problem(stored), dtype=torch.float32)
 
+    def test_tall_tiles_give_the_same_bits_many_times(self):
+        """Overwriting the registers of a running wgmma spoils rows at random."""
+        problem = self.problem("mxfp4", 3, 2048, 768)
+        inputs = problem.inputs(3000, 2)
+        first = self.check(problem, *inputs)
+        assert all(self.run(problem, *inputs).equal(first) for _ in range(200))
+
+    def test_int8_rows_too_long_for_one_scale(self):
+        self.check_each(self.problem("int8", 2, 4160, 128), 2)
+
 
 @pytest.mark.parametrize("format", ["fp8", "int4"])
 def test_weights_on_the_gpu_give_the_same_file(format, tmp_path):

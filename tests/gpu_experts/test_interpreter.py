@@ -23,7 +23,7 @@ class TestTriton(suites.Runs):
         triton_adapter.load()
 
     def rounds_tokens_to(self, format):
-        return "x"
+        return None if format in ("int8", "int4") else "x"
 
     # Rows of 160 end within a block of columns, and are rotated in two windows.
     @pytest.mark.parametrize(
@@ -42,6 +42,15 @@ class TestTriton(suites.Runs):
     def test_sorted_tokens(self, stored, dtype):
         problem = self.problem(stored, 1, 160, 32, biases=True)
         self.check(problem, *problem.inputs(3, 2, dtype, holes=True))
+
+    @pytest.mark.parametrize(("stored", "dtype"), [("int8", BF16), ("int4", FP16)])
+    def test_rows_too_long_for_one_scale_are_not_rounded(self, stored, dtype, monkeypatch):
+        from moekit.kernels.gpu_experts.triton import _tiles
+
+        monkeypatch.setattr(_tiles, "MAX_ROTATED", 0)
+        problem = self.problem(stored, 1, 64, 32)
+        inputs = problem.inputs(2, 1, dtype)
+        problem.assert_right(self.run(problem, *inputs), *inputs, tokens="x")
 
     def test_float32_activations_are_reordered_within_their_own_token(self):
         problem = self.problem("fp8", 1, 64, 32)
@@ -66,9 +75,8 @@ def test_the_sort_gives_each_routed_slot_one_place_in_a_tile_of_its_expert(count
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))]
     tiles = torch.full((min(len(ids), len(ids) // 8 + experts) + 1, 9), 99, dtype=torch.int32)
     _rows.prepare_kernel[(experts,)](
-        *(None, None, None, None, ids, tiles, 0, len(ids), experts),
-        **dict.fromkeys(["MATRIX", "WIDTH", "STEPS", "RUN", "ROWS"]),
-        BM=8,
+        *(None, None, None, None, ids, tiles, 0, len(ids), experts, 3),
+        **dict.fromkeys(["WIDTH", "PADDED", "STEPS", "OWNED", "RUN", "ROWS"]),
         BLOCK=16,
     )
     assert (tiles[-1] == 99).all()

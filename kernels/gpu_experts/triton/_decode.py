@@ -7,6 +7,7 @@ to the tokens' columns, and `natural_rows` undoes the order of rows. Only speed 
 layouts that Triton picks.
 
 Decoded weights are pairs of 16-bit floats in words. float32 tokens get the integers through fp16.
+For int8 tokens, the weights of int8 and int4 are decoded to bytes instead.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code=assignment
@@ -16,15 +17,26 @@ import triton.language as tl
 
 from moekit.kernels.gpu_experts.triton._ptx import doubled, fma2, halves, load4, prmt
 
+# An int8 token is followed by two floats, its scale and the sum of its integers, and by padding.
+FACTOR_BYTES = tl.constexpr(64)
+
 
 @triton.jit
 def operand_order(values, OWNED: tl.constexpr, RUN: tl.constexpr):
     """Reorders columns. A lane decodes `OWNED` in a row, and mma takes `RUN` at a time from it."""
+    BLOCK: tl.constexpr = 4 * max(OWNED, RUN)
+    tl.static_assert(values.shape[-1] % BLOCK == 0, "columns would change rows")
     if OWNED > RUN:
-        tl.static_assert(values.shape[-1] % (4 * OWNED) == 0, "columns would change rows")
-        blocks = values.reshape(values.numel // (4 * OWNED), 4, OWNED // RUN, RUN)
-        values = blocks.permute(0, 2, 1, 3).reshape(values.shape)
-    return values
+        blocks = values.reshape(values.numel // BLOCK, 4, OWNED // RUN, RUN)
+    else:
+        blocks = values.reshape(values.numel // BLOCK, RUN // OWNED, 4, OWNED)
+    return blocks.permute(0, 2, 1, 3).reshape(values.shape)
+
+
+@triton.jit
+def nibble_order(values):
+    """Puts each eight columns in the order of a word's nibbles, which `_decode_bytes` keeps."""
+    return values.reshape(values.numel // 8, 2, 4).permute(0, 2, 1).reshape(values.shape)
 
 
 @triton.jit
@@ -137,12 +149,12 @@ def _columns(pair, scale, offset, DTYPE: tl.constexpr):
 
 @triton.jit
 def _operand(pairs, RUN: tl.constexpr):
-    """`pairs` are [step, warp, g, c, 4 rows, 2 columns], and follow each other along a row."""
+    """`pairs` are [step, warp, g, c, 4 rows, columns], and follow each other along a row."""
     STEPS: tl.constexpr = pairs[0].shape[0]
     WARPS: tl.constexpr = pairs[0].shape[1]
-    OWNED: tl.constexpr = 2 * len(pairs)
-    values = tl.join(pairs[0], pairs[1])
-    if OWNED == 8:
+    OWNED: tl.constexpr = pairs[0].shape[5] * len(pairs)
+    values = tl.join(pairs[0], pairs[1]) if len(pairs) > 1 else tl.expand_dims(pairs[0], 6)
+    if len(pairs) == 4:
         values = tl.join(values, tl.join(pairs[2], pairs[3]))
     else:
         values = tl.expand_dims(values, 7)
@@ -229,6 +241,29 @@ def load_tables(constants, MATRIX: tl.constexpr, BK: tl.constexpr):
 
 
 @triton.jit
+def _int4_table(head, tables):
+    return load4(tables[1] + (head[0] >> tables[0] & 15) * 16)
+
+
+@triton.jit
+def _bytes(word):
+    """Adds an axis for a word's four bytes."""
+    even = tl.join(word.to(tl.int8), (word >> 16).to(tl.int8))
+    odd = tl.join((word >> 8).to(tl.int8), (word >> 24).to(tl.int8))
+    return tl.join(even, odd).reshape(word.shape[0], word.shape[1], 8, 4, 4, 4)
+
+
+@triton.jit
+def _decode_bytes(codes, head, tables, MATRIX: tl.constexpr):
+    """As `_decode`, for int8 tokens. int4's levels are each 32 too large."""
+    if MATRIX.format == "int8":
+        words = (codes ^ 0x80808080,)
+    else:
+        words = _look_up(codes, _int4_table(head, tables), False)
+    return [_bytes(word) for word in words]
+
+
+@triton.jit
 def _decode(codes, head, tables, MATRIX: tl.constexpr, DTYPE: tl.constexpr):
     """The pairs of weights in each word of `codes`."""
     FORMAT: tl.constexpr = MATRIX.format
@@ -237,8 +272,7 @@ def _decode(codes, head, tables, MATRIX: tl.constexpr, DTYPE: tl.constexpr):
     if FORMAT == "int8":
         pairs = _centred_bytes(codes, 0x0504, HALF), _centred_bytes(codes, 0x0706, HALF)
     elif FORMAT == "int4":
-        choice = head[0] >> tables[0] & 15
-        pairs = _levels(codes, load4(tables[1] + choice * 16), 32, HALF)
+        pairs = _levels(codes, _int4_table(head, tables), 32, HALF)
     elif FORMAT == "group4_k" or FORMAT == "group4_offset":
         if FORMAT == "group4_k":
             scale = head[1].to(tl.float32) * (head[0] & 255)
@@ -286,7 +320,10 @@ def strip_operand(
     else:
         codes = _load_lines(lines, line * 32 + row)
         head = _load_head(strips, step, line, row, MATRIX)
-        pairs = _decode(codes, head, tables, MATRIX, DTYPE)
+        if tl.int8 == DTYPE:
+            pairs = _decode_bytes(codes, head, tables, MATRIX)
+        else:
+            pairs = _decode(codes, head, tables, MATRIX, DTYPE)
     return _operand(pairs, RUN)
 
 
@@ -338,3 +375,8 @@ def token_operand(
     values = values.broadcast_to(LOADS, WARPS, 8, 4, VECTOR)
     values = values.reshape(LOADS, WARPS, 8, 4, VECTOR // RUN, RUN)
     return values.permute(1, 0, 4, 3, 5, 2).reshape(WARPS, BK, 8)
+
+
+@triton.jit
+def row_stride(rows, WIDTH: tl.constexpr):
+    return WIDTH + FACTOR_BYTES if rows.dtype.element_ty == tl.int8 else WIDTH

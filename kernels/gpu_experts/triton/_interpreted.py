@@ -50,3 +50,10 @@ def load4(words: Any) -> Any:
 
 def finished(sums: Any) -> Any:
     return sums
+
+
+def _nothing() -> None:
+    """Kernels run one after the other."""
+
+
+start_next = wait_for_previous = _nothing

@@ -15,10 +15,11 @@ from moekit.kernels.gpu_experts.triton._decode import (
     natural_rows,
     operand_order,
     origin,
+    row_stride,
     strip_operand,
     token_operand,
 )
-from moekit.kernels.gpu_experts.triton._ptx import finished
+from moekit.kernels.gpu_experts.triton._ptx import finished, start_next, wait_for_previous
 from moekit.kernels.gpu_moe.triton.activation import activate
 
 
@@ -66,6 +67,16 @@ def _affine(matrix, bias, expert, strips, MATRIX: tl.constexpr):
 
 
 @triton.jit
+def _scaled(sums, rows, inside, MATRIX: tl.constexpr):
+    """Sums of integers as floats. `rows` point to their int8 tokens, which their factors follow."""
+    factors = (rows + MATRIX.width).to(tl.pointer_type(tl.float32))
+    sums = sums.to(tl.float32)
+    if MATRIX.format == "int4":
+        sums -= 32 * tl.load(factors + 1, inside, 0.0)
+    return sums * tl.load(factors, inside, 0.0)
+
+
+@triton.jit
 def _activated(sums, MATRIX: tl.constexpr, FORM: tl.constexpr):
     """[token, warp, 32] becomes [token, column]."""
     M: tl.constexpr = sums.shape[0]
@@ -78,21 +89,25 @@ def _activated(sums, MATRIX: tl.constexpr, FORM: tl.constexpr):
     return sums.reshape(M, WARPS * 32 // MATRIX.parts)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slots_per_row"])
 def tile_kernel(
-    inputs, data, scales, bias, constants, tiles, outputs,
-    MATRIX: tl.constexpr, FORM: tl.constexpr, SLOTS_PER_ROW: tl.constexpr, NEXT: tl.constexpr,
-    WARPS: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr,
+    inputs, data, scales, bias, constants, tiles, outputs, slots_per_row,
+    MATRIX: tl.constexpr, FORM: tl.constexpr, WIDTH: tl.constexpr, OWNED: tl.constexpr,
+    NEXT_RUN: tl.constexpr, WARPS: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr,
+    RUN: tl.constexpr,
 ):  # fmt: skip
     """Multiplies a tile of `_rows.sort_slots` by `WARPS` strips.
 
-    `inputs` are padded and in `operand_order`. So are `outputs`, if they are for a matrix `NEXT`.
+    `inputs` are padded and in `operand_order`. `outputs` are padded to `WIDTH`, and given `OWNED`
+    they are in that order too, for a product whose `RUN` is `NEXT_RUN`.
     """
     DTYPE: tl.constexpr = inputs.dtype.element_ty
     BN: tl.constexpr = WARPS * 32 // MATRIX.parts
-    WIDTH: tl.constexpr = MATRIX.rows if NEXT is None else NEXT.width
     ACROSS: tl.constexpr = (WIDTH + BN - 1) // BN
     tile, n = tiles + tl.program_id(0) // ACROSS * (BM + 1), tl.program_id(0) % ACROSS
+    start_next()
+    tables = load_tables(constants, MATRIX, BK)
+    wait_for_previous()
     expert, slots = tl.load(tile + BM), tl.load(tile + tl.arange(0, BM))
     if expert < 0:
         return
@@ -100,30 +115,31 @@ def tile_kernel(
     matrix = data + expert * MATRIX.expert_bytes
     strips = tl.minimum(n * WARPS + tl.arange(0, WARPS), MATRIX.strips - 1)
     k = tl.arange(0, BK)[None, :]
-    rows = inputs + (slots // SLOTS_PER_ROW).to(tl.int64)[:, None] * MATRIX.width + k
-    tables = load_tables(constants, MATRIX, BK)
-    sums = tl.zeros((WARPS * 32, BM), tl.float32)
+    rows = inputs + (slots // slots_per_row).to(tl.int64) * row_stride(inputs, MATRIX.width)
+    sums = tl.zeros((WARPS * 32, BM), tl.int32 if tl.int8 == DTYPE else tl.float32)
     for column in range(0, MATRIX.depth, BK):
         first = tl.full((WARPS,), column, tl.int32)
         inside = slots[:, None] >= 0
         if MATRIX.width % BK != 0:
             inside &= k < MATRIX.width - column
-        b = tl.load(rows + column, inside, 0.0).T
+        b = tl.load(rows[:, None] + k + column, inside, 0.0).T
         a = _flat(_weights(matrix, tables, strips, first, MATRIX, DTYPE, BK, BK, RUN))
         if MATRIX.format == "fp8":
             scale = _block_scales(scales, expert, strips, first, MATRIX)
             scale = scale.broadcast_to(WARPS, 32)[:, :, None]
             sums += tl.dot(a, b, input_precision="ieee") * _flat(scale)
         else:
-            sums = finished(tl.dot(a, b, sums, input_precision="ieee"))
+            sums = finished(tl.dot(a, b, sums, input_precision="ieee", out_dtype=sums.dtype))
+    if tl.int8 == DTYPE:
+        sums = _scaled(sums, rows[None, :], slots[None, :] >= 0, MATRIX)
     sums = sums.reshape(2, WARPS, 16, BM).permute(1, 0, 2, 3).reshape(WARPS, 32, BM)
     scale, shift = _affine(matrix, bias, expert, strips, MATRIX)
     values = _activated(natural_rows(sums) * scale + shift, MATRIX, FORM)
     columns = n * BN + tl.arange(0, BN)[None, :]
-    if NEXT is not None:
+    if MATRIX.rows < WIDTH:
         values = tl.where(columns < MATRIX.rows, values, 0.0)
-        if not NEXT.is_rotated:
-            values = operand_order(values, NEXT.owned, RUN)
+    if OWNED is not None:
+        values = operand_order(values, OWNED, NEXT_RUN)
     targets = outputs + slots.to(tl.int64)[:, None] * WIDTH + columns
     tl.store(targets, values, (slots[:, None] >= 0) & (columns < WIDTH))
 
@@ -141,51 +157,60 @@ def _slot_sums(
     row, data, scales, bias, constants, expert, strip, MATRIX: tl.constexpr, WIDTH: tl.constexpr,
     WARPS: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """[1, 32]: one row times one strip. The warps share out the columns."""
+    """[1, 32]: one row times one strip. The warps share out the columns.
+
+    It waits for the kernel before, which may still be writing the row.
+    """
     DTYPE: tl.constexpr = row.dtype.element_ty
     matrix, strips = data + expert * MATRIX.expert_bytes, tl.full((WARPS,), strip, tl.int32)
     row_scale, shift = _affine(matrix, bias, expert, tl.full((1,), strip, tl.int32), MATRIX)
     tables = load_tables(constants, MATRIX, BK)
-    sums = tl.zeros((WARPS, 32, 8), tl.float32)
+    sums = tl.zeros((WARPS, 32, 8), tl.int32 if tl.int8 == DTYPE else tl.float32)
+    # int8 tokens are already in `operand_order`.
+    OWNED: tl.constexpr = RUN if tl.int8 == DTYPE else MATRIX.owned
+    wait_for_previous()
     for column in range(0, MATRIX.depth, WARPS * BK):
         first = column + tl.arange(0, WARPS) * BK
-        b = token_operand(row, first, WIDTH, MATRIX.owned, BK, RUN)
+        b = token_operand(row, first, WIDTH, OWNED, BK, RUN)
         a = _weights(matrix, tables, strips, first, MATRIX, DTYPE, BK, WARPS * BK, RUN)
         if MATRIX.format == "fp8":
             scale = _block_scales(scales, expert, strips, first, MATRIX)
             sums += tl.dot(a, b, input_precision="ieee") * scale[:, :, None]
         else:
-            sums = tl.dot(a, b, sums, input_precision="ieee")
-    sums = natural_rows(tl.sum(sums, 2, keep_dims=True) / 8)
-    return tl.sum(sums, 1) * row_scale + shift
+            sums = tl.dot(a, b, sums, input_precision="ieee", out_dtype=sums.dtype)
+    sums = tl.sum(natural_rows(tl.sum(sums.to(tl.float32), 2, keep_dims=True) / 8), 1)
+    if tl.int8 == DTYPE:
+        sums = _scaled(sums, row, True, MATRIX)
+    return sums * row_scale + shift
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_experts", "counters"])
 def slot_up_kernel(
-    inputs, data, scales, bias, constants, ids, hidden, arrivals, num_experts,
-    NEXT: tl.constexpr, MATRIX: tl.constexpr, FORM: tl.constexpr,
+    inputs, data, scales, bias, constants, ids, hidden, arrivals, num_experts, counters,
+    MATRIX: tl.constexpr, FORM: tl.constexpr,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr,
     WARPS: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """Takes one strip for one slot. It also zeroes `arrivals` for `slot_down_kernel`."""
+    """Takes one strip for one slot. It also zeroes the `counters` of `arrivals`, for down."""
     slot, strip = tl.program_id(0) // MATRIX.strips, tl.program_id(0) % MATRIX.strips
+    start_next()
     expert = tl.load(ids + slot).to(tl.int64)
-    if tl.program_id(0) % (TOP_K * MATRIX.strips) == 0:
-        for first in range(0, NEXT.strips, 128):
-            at = first + tl.arange(0, 128)
-            tl.store(arrivals + slot // TOP_K * NEXT.strips + at, 0, at < NEXT.strips)
-    if (expert < 0) | (expert >= num_experts):
-        return
-    row = inputs + slot // TOP_K * WIDTH
-    sums = _slot_sums(
-        row, data, scales, bias, constants, expert, strip, MATRIX, WIDTH, WARPS, BK, RUN
-    )
-    values = _activated(sums[None], MATRIX, FORM)
-    columns = strip * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
-    tl.store(hidden + slot * MATRIX.rows + columns, values, columns < MATRIX.rows)
+    if (expert >= 0) & (expert < num_experts):
+        row = inputs + slot // TOP_K * row_stride(inputs, WIDTH)
+        sums = _slot_sums(
+            row, data, scales, bias, constants, expert, strip, MATRIX, WIDTH, WARPS, BK, RUN
+        )
+        values = _activated(sums[None], MATRIX, FORM)
+        columns = strip * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
+        tl.store(hidden + slot * MATRIX.rows + columns, values, columns < MATRIX.rows)
+    else:
+        wait_for_previous()
+    for first in range(tl.program_id(0) * 32, counters, tl.num_programs(0) * 32):
+        at = first + tl.arange(0, 32)
+        tl.store(arrivals + at, 0, at < counters)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_experts"])
 def slot_down_kernel(
     inputs, data, scales, bias, constants, ids, weights, shares, arrivals, out, num_experts,
     MATRIX: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr,
@@ -193,13 +218,16 @@ def slot_down_kernel(
 ):  # fmt: skip
     """Takes one strip for one slot. The last of a token's slots to finish it sums their shares."""
     slot, strip = tl.program_id(0) // MATRIX.strips, tl.program_id(0) % MATRIX.strips
-    expert, weight = tl.load(ids + slot).to(tl.int64), tl.load(weights + slot).to(tl.float32)
-    share = tl.zeros((1, 32), tl.float32)
+    start_next()
+    expert = tl.load(ids + slot).to(tl.int64)
+    weight, share = tl.load(weights + slot).to(tl.float32), tl.zeros((1, 32), tl.float32)
     if (expert >= 0) & (expert < num_experts):
+        row = inputs + slot * row_stride(inputs, WIDTH)
         share = weight * _slot_sums(
-            inputs + slot * WIDTH, data, scales, bias, constants, expert, strip, MATRIX, WIDTH,
-            WARPS, BK, RUN,
-        )  # fmt: skip
+            row, data, scales, bias, constants, expert, strip, MATRIX, WIDTH, WARPS, BK, RUN
+        )
+    else:
+        wait_for_previous()
     token, within = slot // TOP_K, tl.arange(0, 32)[None, :]
     place = token * MATRIX.strips + strip
     shares += place * TOP_K * 32 + within

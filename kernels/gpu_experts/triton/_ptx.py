@@ -59,7 +59,21 @@ def finished(sums):
     Otherwise Triton leaves a loop's wgmma running into the next turn. If its left operand is in
     registers, ptxas before 13.3 may then overwrite them while they are still being read.
     """
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sums], sums.dtype, True, 1)
+
+
+@triton.jit
+def start_next():
+    """From sm_90 on, lets a kernel that is launched `early` start before this one has ended."""
+    if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_previous():
+    """Every program calls it, before it stores anything or loads what an earlier kernel stored."""
+    if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_wait()
 
 
 if triton.knobs.runtime.interpret:
@@ -70,4 +84,6 @@ if triton.knobs.runtime.interpret:
         halves,
         load4,
         prmt,
+        start_next,
+        wait_for_previous,
     )

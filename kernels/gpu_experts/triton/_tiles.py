@@ -11,8 +11,8 @@ import torch
 from moekit.kernels.formats import FP8
 from moekit.kernels.gpu_experts.triton._constants import Layout
 
-# The adjacent columns that a lane gives to one mma.sync or wgmma, as Triton lays these dots out.
-MMA_RUN, _WGMMA_RUN = 4, 2
+# The most columns that one program rotates. Only if that is a whole row can it find one scale.
+MAX_ROTATED = 4096
 
 
 class Blocks(NamedTuple):
@@ -46,8 +46,16 @@ def tile_rows(x: torch.Tensor, slots: int, experts: int, layout: Layout) -> int:
     return power_of_2(min(len(x), 2 * slots / experts), 8, most)
 
 
-def run(rows: int, device: torch.device) -> int:
-    return _WGMMA_RUN if rows >= 16 and _is_hopper(device) else MMA_RUN
+def operand_type(layout: Layout, dtype: torch.dtype) -> torch.dtype:
+    """What a product multiplies in. For int8 the weights take half the instructions to decode."""
+    is_rounded = layout.is_rotated and layout.width <= MAX_ROTATED and dtype != torch.float32
+    return torch.int8 if is_rounded else dtype
+
+
+def run(rows: int, dtype: torch.dtype, device: torch.device) -> int:
+    """The adjacent columns that a lane gives to one wgmma or mma.sync, as Triton lays them out."""
+    words = 1 if rows >= 16 and _is_hopper(device) else 2
+    return words * (4 if dtype == torch.int8 else 2)
 
 
 def _for_float32(layout: Layout) -> Blocks:
@@ -55,7 +63,7 @@ def _for_float32(layout: Layout) -> Blocks:
 
 
 def for_tile(layout: Layout, rows: int, dtype: torch.dtype) -> Blocks:
-    """Four warps give 64 activations, which is what `operand_order` reorders at a time for fp8."""
+    # Four warps give 64 activations, which is what `operand_order` reorders at a time for fp8.
     if dtype == torch.float32:
         return _for_float32(layout)._replace(warps=4)
     # A block of fp8 has one scale. Otherwise a short block leaves registers for the tall tile.
@@ -67,6 +75,13 @@ def for_tile(layout: Layout, rows: int, dtype: torch.dtype) -> Blocks:
 def for_slot(layout: Layout, slots: int, dtype: torch.dtype) -> Blocks:
     if dtype == torch.float32:
         return _for_float32(layout)
+    # Decoding int4 to bytes is so quick that one warp keeps up, given longer blocks.
+    if layout.format == "int4" and dtype == torch.int8 and slots * layout.strips >= 1024:
+        return Blocks(1, 256, 3)
     # A row is split only as far as it takes to give the GPU a thousand warps.
     warps = power_of_2(1024 / (slots * layout.strips), 2 if layout.depth >= 2048 else 1, 4)
     return Blocks(warps, 128, 4 if layout.owned == 8 else 3)
+
+
+def rows_a_program(rows: int) -> int:
+    return 1 if rows < 4096 else 4

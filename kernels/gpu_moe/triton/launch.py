@@ -16,14 +16,17 @@ def launch(
     constants: tuple[Any, ...],
     warps: int,
     stages: int,
+    early: bool = False,
 ) -> None:
     """Runs `kernel[(programs,)](*tensors, *integers, *constants)` on the first tensor's device.
 
     The caller has checked that the other tensors are there too. The key has all that Triton
     specializes a kernel on, so a later call with the same key can go straight to the compiled code.
+
+    From sm_90 on, an `early` kernel may start before the one before it ends, and must wait for it.
     """
     device = tensors[0].get_device()  # type: ignore[union-attr]
-    key, addresses = [id(kernel), device, constants, warps, stages], []
+    key, addresses = [id(kernel), device, constants, warps, stages, early], []
     for tensor in tensors:
         address = 0 if tensor is None else tensor.data_ptr()
         addresses.append(address)
@@ -35,8 +38,9 @@ def launch(
         stream = torch._C._cuda_getCurrentRawStream(device)
         compiled[programs, 1, 1](*addresses, *integers, *constants, stream=stream)
         return
+    options = {"num_warps": warps, "num_stages": stages}
+    if early and device >= 0 and torch.cuda.get_device_capability(device) >= (9, 0):
+        options["launch_pdl"] = True
     with torch.cuda.device(device):
         # The interpreter returns None, so its calls all come this way.
-        _COMPILED[frozen] = kernel[(programs,)](
-            *tensors, *integers, *constants, num_warps=warps, num_stages=stages
-        )
+        _COMPILED[frozen] = kernel[(programs,)](*tensors, *integers, *constants, **options)
