@@ -1,6 +1,7 @@
 """Chat, serve, info and `from_pretrained` on a machine with a GPU."""
 
 import concurrent.futures
+import itertools
 import re
 import signal
 
@@ -9,8 +10,10 @@ import torch
 import transformers
 
 from moekit.golden.compare import Tolerance, assert_close
+from moekit.golden.cpu_moe import layer_tolerance
 from moekit.kernels import CpuPool, load_model
 from moekit.kernels.models import read_outline
+from moekit.kernels.models._module import PackedExperts
 from moekit.kernels.models.serving import PrefixCache, Source
 from moekit.tools import _conversation, _model_info
 from tests.models import tiny
@@ -19,7 +22,8 @@ from tests.serving.server import running
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:decoding without")]
 
-placements = pytest.mark.parametrize("gpu_experts", ["auto", 4, 0])
+PLACEMENTS = "auto", 4, 0
+EXACT = {"format": "bf16", "dtype": "float32"}
 # Two layers in bf16, whose kernels differ between a prompt and a decoded token.
 BF16 = Tolerance(row=0.04, element=0.16)
 
@@ -37,11 +41,15 @@ def test_quantised_dense_layers_choose_the_cpu():
     assert Source(str(chatty.folder()), dense_format="int8").load().device.type == "cpu"
 
 
-@placements
 @pytest.mark.parametrize(
-    ("options", "tolerance"),
-    [({}, BF16), ({"format": "bf16", "dtype": "float32"}, tiny.FLOAT32)],
-    ids=["default", "float32"],
+    ("gpu_experts", "options", "tolerance"),
+    [
+        *((gpu_experts, {}, BF16) for gpu_experts in PLACEMENTS),
+        ("auto", EXACT, tiny.FLOAT32),
+        # A CPU with bf16 instructions rounds these experts' activations to bf16.
+        (4, EXACT, layer_tolerance("bf16")),
+        (0, EXACT, layer_tolerance("bf16")),
+    ],
 )
 def test_each_turn_has_the_logits_of_a_fresh_run(gpu_experts, options, tolerance, tmp_path):
     folder = tiny.without_routing_choices("mixtral", tmp_path)
@@ -74,7 +82,7 @@ def test_each_turn_has_the_logits_of_a_fresh_run(gpu_experts, options, tolerance
     turn(third, 516)
 
 
-@placements
+@pytest.mark.parametrize("gpu_experts", PLACEMENTS)
 def test_a_chat_survives_ctrl_c(gpu_experts, monkeypatch, capsys):
     source = Source(str(chatty.folder()), threads=1, gpu_experts=gpu_experts)
 
@@ -97,6 +105,27 @@ def test_a_chat_survives_ctrl_c(gpu_experts, monkeypatch, capsys):
     assert re.findall(r"(\d+) from the cache", figures) == ["0", "9"]
 
 
+@pytest.mark.parametrize("gpu_experts", PLACEMENTS)
+def test_ctrl_c_in_a_prompt_leaves_the_model_working(gpu_experts, monkeypatch, capsys):
+    source = Source(str(chatty.folder()), threads=1, gpu_experts=gpu_experts)
+    conversation = _conversation.Conversation(source, None, 6, 0)
+    forward = PackedExperts.forward
+
+    def press_in_the_second_layer(experts, *arguments, **options):
+        if next(calls) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return forward(experts, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        calls = itertools.count()
+        patch.setattr(PackedExperts, "forward", press_in_the_second_layer)
+        assert not conversation.answer("w9 " * 1500)
+    capsys.readouterr()
+    assert conversation.answer("w10 w11")
+    wanted = chatty.answer(chatty.turns("w10 w11"), 6, source.load())
+    assert capsys.readouterr().out == wanted + "\n"
+
+
 @pytest.mark.parametrize("gpu_experts", ["auto", 4])
 def test_a_server_gives_each_client_what_it_gets_alone(gpu_experts, tmp_path):
     prompts = [chatty.turns("w30 w31 " * n + f"w{40 + n}") for n in range(8)]
@@ -106,6 +135,8 @@ def test_a_server_gives_each_client_what_it_gets_alone(gpu_experts, tmp_path):
             next(chunk for chunk in stream if chunk.choices[0].delta.content)
         with concurrent.futures.ThreadPoolExecutor(8) as clients:
             together = list(clients.map(server.text, prompts, [False, True] * 4))
+        sampled = [server.text(temperature=2, seed=seed) for seed in (1, 1, 2)]
+        assert sampled[0] == sampled[1] != sampled[2]
         first = "w50 w51 w52 " * 50
         server.text(chatty.turns(first, server.text(chatty.turns(first)), "w60"))
         assert server.wait_for(r"\b167 prompt tokens, (\d+) from the cache") == ("163",)
