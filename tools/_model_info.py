@@ -13,8 +13,9 @@ from moekit.kernels import CpuPool
 from moekit.kernels.cpu_moe.ceilings import ReadProbe
 from moekit.kernels.models import Estimate, Outline, estimates
 
-# Decoding reaches 56% to 73% of a plain read: see docs/performance/models.md.
-_SHARE_OF_READ = 0.63
+# Fitted to the decoding in docs/performance/models.md: the time of Python and of the threads'
+# barriers, and the shares of a plain read that the products and attention reach.
+_FIXED_SECONDS, _WEIGHTS_SHARE, _CACHE_SHARE = 0.005, 0.75, 0.55
 _PROBE_BYTES = 2 << 30  # Several times the largest cache.
 _PROBE_ROUNDS = 5
 
@@ -25,6 +26,12 @@ def read_bandwidth(pool: CpuPool) -> float:
     reads = (functools.partial(probe, variant) for variant in range(probe.variants))
     times = (timeit.repeat(read, number=1, repeat=_PROBE_ROUNDS) for read in reads)
     return probe.nbytes / min(map(statistics.median, times))
+
+
+def decode_speeds(estimate: Estimate, bandwidth: float) -> tuple[float, float]:
+    """In tokens a second, from an empty context and at the full one."""
+    first = _FIXED_SECONDS + estimate.token_bytes / (_WEIGHTS_SHARE * bandwidth)
+    return 1 / first, 1 / (first + estimate.cache_bytes / (_CACHE_SHARE * bandwidth))
 
 
 def describe(name: str, outline: Outline, context: int, pool: CpuPool) -> Iterator[str]:
@@ -45,8 +52,7 @@ def describe(name: str, outline: Outline, context: int, pool: CpuPool) -> Iterat
         return [size(own + each.host_bytes), "yes" if own + each.host_bytes <= room else "no"]
 
     def speeds(each: Estimate) -> list[str]:
-        read = each.token_bytes, each.token_bytes + each.cache_bytes
-        return [f"{_SHARE_OF_READ * bandwidth / nbytes:.1f}" for nbytes in read]
+        return [f"{speed:.1f}" for speed in decode_speeds(each, bandwidth)]
 
     on_cpu = estimates(outline, context, torch.device("cpu"))
     yield from _table(
