@@ -9,7 +9,7 @@ from moekit.kernels.cpu_moe import CpuExperts, CpuPool
 from moekit.kernels.formats import UNGATED
 
 # The first value of each is its default.
-_OPTIONS = {"format": ("int8", "int4"), "dense_format": ("exact", "int8")}
+_OPTIONS = {"format": ("int8", "int4"), "dense_format": ("int8", "exact")}
 # Models read the weights of other layers themselves, such as routers and MLA's kv_b_proj.
 _DENSE_NAMES = frozenset({"qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"})
 _ACTIVATIONS = {

@@ -30,7 +30,7 @@ ENVIRONMENT = {
 
 
 @pytest.mark.parametrize(
-    "formats", [{}, {"format": "int4", "dense_format": "int8"}], ids=["default", "int4"]
+    "formats", [{}, {"format": "int4", "dense_format": "exact"}], ids=["default", "int4"]
 )
 def test_granites_logits_are_load_models(formats, tmp_path):
     name, output = real_model.DEFAULT_MODEL, tmp_path / "logprobs.pt"
@@ -41,7 +41,8 @@ def test_granites_logits_are_load_models(formats, tmp_path):
     script = Path(__file__).with_name("run_engine.py")
     done = support.run(PYTHON, script, *arguments, env=ENVIRONMENT)
     assert done.returncode == 0, done.stdout + done.stderr
-    wanted = load_model(name, **formats)(tokens[None]).logits[0, :-1]
+    same = {"format": "int4"} if formats else {"format": "int8", "dense_format": "int8"}
+    wanted = load_model(name, **same)(tokens[None]).logits[0, :-1]
     kl = divergence.by_token(wanted, torch.load(output))["kl"].mean()
     print(f"KL from load_model: {kl:.2g}")
     # vLLM computes in bf16, for which `bench model` allows 0.005, and the two round their 8-bit

@@ -86,7 +86,7 @@ def test_what_it_cannot_do_is_refused_by_name(options, named):
 
 
 def test_the_formats_come_from_the_additional_config():
-    assert _layer.read_options({"other": 1}) == {"format": "int8", "dense_format": "exact"}
+    assert _layer.read_options({"other": 1}) == {"format": "int8", "dense_format": "int8"}
     assert _layer.read_options({"moekit": {"format": "int4"}})["format"] == "int4"
     with pytest.raises(ValueError, match="'fp8': choose int8 or int4"):
         _layer.read_options({"moekit": {"format": "fp8"}})
