@@ -5,7 +5,9 @@ moekit serve MODEL [--port=8000] [--alias=NAME]
 MODEL is a Hugging Face name, a folder or a GGUF file. Requests name it so too, or by its alias.
 """
 
+import signal
 import socket
+import sys
 
 from absl import flags
 
@@ -32,6 +34,8 @@ def main(argv: list[str]) -> None:
     source = _model_flags.open_source(argv, _MODEL)
     from moekit.kernels.models.serving import serve
 
+    # As an exception, so that the queues to the model's process are released.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         serve(source, _HOST.value, _PORT.value, _ALIAS.value)
     except (ImportError, ValueError) as error:

@@ -40,14 +40,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def running(scratch, model, *flags, alias=None):
+def running(scratch, model, *flags, alias=None, stop=signal.SIGINT):
     command = [sys.executable, *COMMAND, model, "--port=0", "--threads=1", *flags]
     command += [f"--alias={alias}"] if alias else []
     with (log := scratch / "log").open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output)
     try:
         yield Server(process, log, alias or str(model))
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) in (0, 130), log.read_text()
+        process.send_signal(stop)
+        assert process.wait(60) in (0, 128 + stop), log.read_text()
     finally:
         process.kill()

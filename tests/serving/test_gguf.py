@@ -1,5 +1,7 @@
 """The commands on a GGUF file that has nothing beside it."""
 
+import signal
+
 import pytest
 import torch
 import transformers
@@ -81,10 +83,11 @@ def test_chat_takes_its_tokenizer_template_and_stop_tokens(piped, model_and_answ
 @pytest.mark.slow
 def test_it_is_served_under_its_path(model_and_answer, tmp_path):
     path, answer = model_and_answer
-    with running(tmp_path, path, "--device=cpu") as server:
+    with running(tmp_path, path, "--device=cpu", stop=signal.SIGTERM) as server:
         assert [model.id for model in server.client.models.list()] == [str(path)]
         (choice,) = server.ask([{"role": "user", "content": "cab"}]).choices
     assert (choice.message.content, choice.finish_reason) == (answer, "stop")
+    assert "leaked" not in server.log.read_text()
 
 
 def test_info_lists_the_formats_that_differ(model_and_answer):

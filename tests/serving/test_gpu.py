@@ -126,7 +126,7 @@ def test_ctrl_c_in_a_prompt_leaves_the_model_working(gpu_experts, monkeypatch, c
     assert capsys.readouterr().out == wanted + "\n"
 
 
-@pytest.mark.parametrize("gpu_experts", ["auto", 4])
+@pytest.mark.parametrize("gpu_experts", [4, "auto"])
 def test_a_server_gives_each_client_what_it_gets_alone(gpu_experts, tmp_path):
     prompts = [chatty.turns("w30 w31 " * n + f"w{40 + n}") for n in range(8)]
     with running(tmp_path, chatty.folder(), f"--gpu_experts={gpu_experts}") as server:

@@ -5,8 +5,11 @@ Both then call the model's `generate` for one request at a time.
 """
 
 import logging
+import threading
 from typing import Any
 from unittest import mock
+
+from tqdm import tqdm
 
 from moekit.kernels.models.serving._requests import load_for_requests
 from moekit.kernels.models.serving._source import Source
@@ -61,6 +64,8 @@ class _Loader:
         return self._source.tokenizer
 
     def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
+        # The server kills this process, which would leak the semaphore of tqdm's own lock.
+        tqdm.set_lock(threading.RLock())
         try:
             return load_for_requests(self._source, ValueError), self._source.tokenizer
         except (ValueError, MemoryError, OSError) as error:
