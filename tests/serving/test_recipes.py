@@ -1,5 +1,6 @@
 """The recipes of docs/serving.md. test_serve.py runs the client's."""
 
+import importlib
 import json
 import shutil
 
@@ -55,7 +56,9 @@ def test_lm_eval(tmp_path):
         "doc_to_choice": ["w12", "w13"],
         "doc_to_target": "answer",
     }
-    report = lm_eval.simple_evaluate(lm, tasks=[task], bootstrap_iters=0)
+    # Listing lm-eval's own tasks would read 14000 files.
+    manager = importlib.import_module("lm_eval.tasks").TaskManager(include_defaults=False)
+    report = lm_eval.simple_evaluate(lm, tasks=[task], task_manager=manager, bootstrap_iters=0)
     found = [score for each in report["samples"]["local"] for score, _ in each["filtered_resps"]]
     assert found == pytest.approx(torch.cat(scores).tolist(), abs=1e-4)
     assert report["results"]["local"]["acc,none"] == 0.5
