@@ -30,7 +30,10 @@ _ACTIVATIONS = (None, *ACTIVATIONS, UNGATED)
 _NUMBER = 1 << 16
 _LAYERS_BUILT: collections.Counter[str] = collections.Counter()
 
-_NO_GRADIENT = "ExpertParallelMoE over CpuExperts has no gradient; give it the weights as tensors"
+_NO_GRADIENT = (
+    "ExpertParallelMoE over CpuExperts or GpuExperts has no gradient; give it the weights as"
+    " tensors"
+)
 
 
 class ExpertParallelMoE(nn.Module):
@@ -39,7 +42,7 @@ class ExpertParallelMoE(nn.Module):
     Every rank of the group must build the layer, call it and run its backward pass together.
 
     Args:
-        local_experts: this rank's share, of any size: a `CpuExperts`; the tensors
+        local_experts: this rank's share, of any size: a `CpuExperts` or `GpuExperts`; the tensors
             `(gate_up, down)` or `(gate_up, down, gate_up_bias, down_bias)` for `moe_experts`; any
             callable `(x, expert_ids, routing_weights)` with a `num_experts`; or None.
         num_experts: the number on all ranks together.
@@ -81,7 +84,7 @@ class ExpertParallelMoE(nn.Module):
         link, experts = self._link, self.local_experts
         _LAYERS_BUILT[link.group.group_name] += 1
         flags = (
-            _INFERENCE_ONLY * _local_experts.is_cpu_experts(experts)
+            _INFERENCE_ONLY * _local_experts.is_inference_only(experts)
             + 2 * _activation_code(_local_experts.activation_of(experts))
             + _NUMBER * _LAYERS_BUILT[link.group.group_name]
         )

@@ -101,10 +101,18 @@ def as_experts(experts: Any, activation: str | None, ranks: list[int]) -> Any:
     )
 
 
-def is_cpu_experts(experts: object) -> bool:
+def _is_a(experts: object, package: str, name: str) -> bool:
     # Whoever made one has imported the package, and other users need not.
-    package = sys.modules.get("moekit.kernels.cpu_moe")
-    return package is not None and isinstance(experts, package.CpuExperts)
+    module = sys.modules.get(f"moekit.kernels.{package}")
+    return module is not None and isinstance(experts, getattr(module, name))
+
+
+def is_cpu_experts(experts: object) -> bool:
+    return _is_a(experts, "cpu_moe", "CpuExperts")
+
+
+def is_inference_only(experts: object) -> bool:
+    return is_cpu_experts(experts) or _is_a(experts, "gpu_experts", "GpuExperts")
 
 
 def activation_of(experts: Any) -> str | None:

@@ -147,9 +147,29 @@ def _infer(group, setup):
     assert layer.local_range == range(experts.start, experts.stop)
     x, ids, weights, _ = (t[share(setup.tokens, rank)] for t in setup.inputs())
     y = layer(x.requires_grad_(), ids, weights)
-    with pytest.raises(RuntimeError, match="over CpuExperts has no gradient"):
+    with pytest.raises(RuntimeError, match="CpuExperts or GpuExperts has no gradient"):
         (x + y).sum().backward()
     return y.detach()
+
+
+def _differentiate_gpu_experts(group, setup):
+    from moekit.kernels import GpuExperts
+
+    rank = dist.get_rank(group)
+    gate_up, down = (weight[share(setup.experts, rank)] for weight in setup.weights())
+    experts = None
+    if len(down):
+        experts = GpuExperts.from_weights(*gate_up.chunk(2, dim=1), down, "int8", device="cpu")
+    layer = ExpertParallelMoE(experts, sum(setup.experts), group)
+    x, ids, weights, _ = (t[share(setup.tokens, rank)] for t in setup.inputs())
+    y = layer(x.requires_grad_(), ids, weights)
+    with pytest.raises(RuntimeError, match="CpuExperts or GpuExperts has no gradient"):
+        (x + y).sum().backward()
+
+
+def test_every_rank_refuses_a_backward_pass_through_gpu_experts(ranks):
+    setup = SETUPS["a rank neither has nor receives any"]
+    ranks.run(_differentiate_gpu_experts, setup, size=len(setup.experts))
 
 
 @pytest.mark.parametrize("name", ["uneven", "a rank neither has nor receives any", "eight ranks"])
