@@ -26,7 +26,7 @@ def compile_only(kernel, programs, tensors, integers, constants, warps, stages, 
     print(case, kernel.__name__, compiled.metadata.target.arch, compiled.metadata.shared, *waits)
 
 _forward.launch = compile_only
-_tiles._is_hopper = lambda device: arch == "90"
+_tiles.major_capability = lambda device: int(arch) // 10
 for case in sys.argv[1:]:
     arch, stored, tokens, dtype = case.split(":")
     triton.runtime.driver.set_active(types.SimpleNamespace(

@@ -3,13 +3,13 @@
 All fit in the 99 KB of shared memory that every GPU since Ampere has.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
 
 from moekit.kernels.formats import FP8
 from moekit.kernels.gpu_experts.triton._constants import Layout
+from moekit.kernels.gpu_moe.triton.launch import major_capability
 
 # The most columns that one program rotates. Only if that is a whole row can it find one scale.
 MAX_ROTATED = 4096
@@ -28,11 +28,6 @@ def power_of_2(number: float, lowest: int, highest: int) -> int:
     return lowest
 
 
-@functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-
-
 def skips_sort(tokens: int, slots: int, experts: int) -> bool:
     """Without a sort, an expert is read again for each of its slots."""
     return tokens == 1 or slots <= min(32, experts // 4)
@@ -40,7 +35,7 @@ def skips_sort(tokens: int, slots: int, experts: int) -> bool:
 
 def tile_rows(x: torch.Tensor, slots: int, experts: int, layout: Layout) -> int:
     """Twice the mean, so that few experts need a second tile and are decoded again."""
-    most = 128 if _is_hopper(x.device) and layout.format != FP8 else 64
+    most = 128 if major_capability(x.device) == 9 and layout.format != FP8 else 64
     if x.dtype == torch.float32:
         most = 16
     return power_of_2(min(len(x), 2 * slots / experts), 8, most)
@@ -54,7 +49,7 @@ def operand_type(layout: Layout, dtype: torch.dtype) -> torch.dtype:
 
 def run(rows: int, dtype: torch.dtype, device: torch.device) -> int:
     """The adjacent columns that a lane gives to one wgmma or mma.sync, as Triton lays them out."""
-    words = 1 if rows >= 16 and _is_hopper(device) else 2
+    words = 1 if rows >= 16 and major_capability(device) == 9 else 2
     return words * (4 if dtype == torch.int8 else 2)
 
 
@@ -84,4 +79,5 @@ def for_slot(layout: Layout, slots: int, dtype: torch.dtype) -> Blocks:
 
 
 def rows_a_program(rows: int) -> int:
+    """Rows that one program prepares share the making of the rotation's matrices."""
     return 1 if rows < 4096 else 4

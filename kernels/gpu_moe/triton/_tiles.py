@@ -1,9 +1,10 @@
 """The Triton kernels' tile sizes. They come from a table, so a first call never searches."""
 
-import functools
 from typing import NamedTuple
 
 import torch
+
+from moekit.kernels.gpu_moe.triton.launch import major_capability
 
 
 class Tiles(NamedTuple):
@@ -34,11 +35,6 @@ _FLOAT32 = Tiles(64, 64, 16, 4, 3)
 _INTERPRETER = Tiles(64, 128, 64, 4, 1)
 
 
-@functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device)[0] == 9
-
-
 def choose(kernel: str, like: torch.Tensor, rows_per_expert: float) -> Tiles:
     if not like.is_cuda:
         return _INTERPRETER
@@ -46,4 +42,4 @@ def choose(kernel: str, like: torch.Tensor, rows_per_expert: float) -> Tiles:
         return _FLOAT32
     if rows_per_expert <= _FEW_ROWS.BM and kernel != "weight_grad":
         return _FEW_ROWS
-    return (_HOPPER if _is_hopper(like.device) else _OTHER)[kernel]
+    return (_HOPPER if major_capability(like.device) == 9 else _OTHER)[kernel]

@@ -1,11 +1,18 @@
 """Launches Triton kernels with little Python. A small layer's step is mostly such host time."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _COMPILED: dict[tuple[Any, ...], Any] = {}
+
+
+@functools.cache
+def major_capability(device: torch.device) -> int:
+    """9 for Hopper, and 0 under the interpreter."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
 
 
 def launch(
@@ -39,7 +46,7 @@ def launch(
         compiled[programs, 1, 1](*addresses, *integers, *constants, stream=stream)
         return
     options = {"num_warps": warps, "num_stages": stages}
-    if early and device >= 0 and torch.cuda.get_device_capability(device) >= (9, 0):
+    if early and major_capability(tensors[0].device) >= 9:  # type: ignore[union-attr]
         options["launch_pdl"] = True
     with torch.cuda.device(device):
         # The interpreter returns None, so its calls all come this way.
