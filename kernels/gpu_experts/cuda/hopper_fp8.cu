@@ -3,6 +3,9 @@
 // That GEMM's loads move rows of 128 bytes, which here are one block of 128 e4m3 values, so it is
 // told of 16-bit matrices with half as many columns. The tensor cores sum one block, and float32
 // takes over from there, with the scales of the token's group and of the weights' block.
+//
+// A tile has two blocks of weights side by side, its halves, which are multiplied in turn. The
+// epilogue of each half runs while the tensor cores work on the half that follows it.
 
 #include "kernels/base/cuda/ptx/narrow_mma.cuh"
 #include "kernels/gpu_experts/cuda/gate.cuh"
@@ -17,6 +20,7 @@ constexpr int kBlock = 128;
 constexpr auto kWeightsFetch = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 constexpr float kLargestE4m3 = 448;
 constexpr int kHalfSums = 64;  // A thread's sums in each of a tile's two blocks of weights.
+using HalfSums = float[kHalfSums];
 
 // The floor keeps the reciprocal finite. An infinite value gives an infinite scale, and so NaNs.
 __device__ __forceinline__ float scale_for(float largest) {
@@ -95,6 +99,7 @@ struct Fp8Loop {
   static constexpr bool kStartsEarly = true;
   // Pairs of blocks lose more to their coarser tiles than their shared loads save.
   static constexpr bool kPairs = false;
+  static constexpr int kProducerRegisters = 56;
 
   // Each producer copies one row's scale, and the first two also those of the weights.
   class ScaleLoader {
@@ -118,7 +123,7 @@ struct Fp8Loop {
     __device__ __forceinline__ void copy(gemm::Shared& shared, int stage, int step) const {
       const uint32_t to = ptx::shared_address(scales_of(shared, stage).rows + threadIdx.x);
       ptx::copy_4(to, row_ + step);
-      if (threadIdx.x < 2) ptx::copy_4(to + offsetof(StageScales, blocks), block_ + step);
+      copy_4_if(threadIdx.x < 2, to + offsetof(StageScales, blocks), block_ + step);
     }
 
    private:
@@ -126,38 +131,99 @@ struct Fp8Loop {
   };
 
   template <typename Problem>
-  static __device__ __forceinline__ void multiply(gemm::Reader& reader, int steps, Sums& sums) {
-    const int row = threadIdx.x / kWarp % 4 * kWarpRows + threadIdx.x % kWarp / 4;
-#pragma unroll
-    for (float& sum : sums) sum = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, reader.ring.advance()) {
+  static __device__ __forceinline__ void run(const Problem& problem, gemm::Reader& reader,
+                                             Store& store) {
+    const int steps = problem.operands.left_columns / kTileK;
+    HalfSums part, sums[2];
+    Tile tile{};
+    while (true) {
+      // After the last tile, nobody reads this product of stale operands. A branch around it would
+      // make the compiler serialise every wgmma.
       reader.await();
-      const int stage = uniform(reader.ring.stage);
-      const uint32_t a = reader.left(stage), b = reader.right(stage);
-      const StageScales& scales = scales_of(reader.shared, stage);
-      const float* rows = scales.rows + reader.group * kGroupRows + row;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int first = half * kBlock * kBoxRowBytes;
-        float part[kHalfSums];
-        ptx::fence_sums(part);
-        ptx::begin_mmas();
-        ptx::wgmma_e4m3<false>(part, gemm::operand(a, 0), gemm::operand(b, first));
-#pragma unroll
-        for (int k = 32; k < kBlock; k += 32) {
-          ptx::wgmma_e4m3<true>(part, gemm::operand(a, k), gemm::operand(b, first + k));
-        }
-        ptx::commit_mmas();
-        const float scale[] = {scales.blocks[half] * rows[0], scales.blocks[half] * rows[8]};
-        ptx::wait_for_mmas<0>();
-        ptx::fence_sums(part);
-        if (half == 1) __syncwarp(), reader.release(stage);
-#pragma unroll
-        for (int i = 0; i < kHalfSums; ++i)
-          sums[half * kHalfSums + i] += part[i] * scale[i / 2 % 2];
+      start(reader, uniform(reader.ring.stage), 0, part);
+      if (warp_row(tile) < tile.count) problem.template finish<1>(tile, sums, store);
+      tile = reader.tile<Problem::kLeft>(problem.operands);
+      wait(part);
+      if (tile.expert < 0) break;
+      if (tile.m >= tile.count) {
+        reader.skip(steps);
+        continue;
       }
+#pragma unroll
+      for (int i = 0; i < kHalfSums; ++i) sums[0][i] = sums[1][i] = 0;
+      StepScales scales(reader);
+      int stage = uniform(reader.ring.stage);
+      scales.add(0, part, sums);
+#pragma unroll 1
+      for (int step = 1; step < steps; ++step) {
+        start(reader, stage, 1, part);
+        reader.ring.advance();
+        const int next_stage = uniform(reader.ring.stage);
+        wait(part);
+        __syncwarp();
+        reader.release(stage);
+        // Read any later, the next scales would hold up the wgmmas that they are scheduled among.
+        reader.await();
+        const StepScales next(reader);
+        scales.add(1, part, sums);
+        scales = next, stage = next_stage;
+        start(reader, stage, 0, part);
+        wait(part);
+        scales.add(0, part, sums);
+      }
+      start(reader, stage, 1, part);
+      reader.ring.advance();
+      if (warp_row(tile) < tile.count) problem.template finish<0>(tile, sums, store);
+      wait(part);
+      __syncwarp();
+      reader.release(stage);
+      scales.add(1, part, sums);
     }
+  }
+
+ private:
+  // The scales of a lane's two rows and of the two halves, in the current stage.
+  struct StepScales {
+    float rows[2], blocks[2];
+
+    __device__ __forceinline__ explicit StepScales(const gemm::Reader& reader) {
+      const StageScales& scales = scales_of(reader.shared, reader.ring.stage);
+      const int row = reader.group * kGroupRows + reader.warp * kWarpRows + threadIdx.x % kWarp / 4;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) rows[i] = scales.rows[row + 8 * i], blocks[i] = scales.blocks[i];
+    }
+
+    __device__ __forceinline__ void add(int half, const HalfSums& part, HalfSums (&sums)[2]) const {
+      const float scale[] = {blocks[half] * rows[0], blocks[half] * rows[1]};
+#pragma unroll
+      for (int i = 0; i < kHalfSums; ++i) sums[half][i] += part[i] * scale[i / 2 % 2];
+    }
+  };
+
+  static __device__ __forceinline__ void start(const gemm::Reader& reader, int stage, int half,
+                                               HalfSums& part) {
+    const uint32_t a = reader.left(stage), b = reader.right(stage);
+    const int first = half * kBlock * kBoxRowBytes;
+    fence(part);
+    ptx::begin_mmas();
+    ptx::wgmma_e4m3<false>(part, gemm::operand(a, 0), gemm::operand(b, first));
+#pragma unroll
+    for (int k = 32; k < kBlock; k += 32) {
+      ptx::wgmma_e4m3<true>(part, gemm::operand(a, k), gemm::operand(b, first + k));
+    }
+    ptx::commit_mmas();
+  }
+
+  static __device__ __forceinline__ void wait(HalfSums& part) {
+    ptx::wait_for_mmas<0>();
+    fence(part);
+  }
+
+  // nvcc does not always unroll the range loop of `ptx::fence_sums` in this kernel, and `part`
+  // then moves to local memory.
+  static __device__ __forceinline__ void fence(HalfSums& part) {
+#pragma unroll
+    for (int i = 0; i < kHalfSums; ++i) asm volatile("" : "+f"(part[i])::"memory");
   }
 };
 
@@ -195,35 +261,28 @@ struct Up {
   int width;
   Gate gating;
 
-  __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
-    if (warp_row(tile) >= tile.count) return;
-    auto& halves = reinterpret_cast<float (&)[2][kHalfSums]>(sums);
-    if constexpr (kRight == Right::kGateUp) {
-      if (bias) {
-        const int first = tile.n * kBlock;
-        const float* gate_bias = bias + int64_t{tile.expert} * 2 * width + first;
-        add_block_bias(sums, gate_bias, width - first);
-        add_block_bias(sums + kHalfSums, gate_bias + width, width - first);
-      }
-      if (gating.activation == Activation::kSilu) {
-#pragma unroll
-        for (int i = 0; i < kHalfSums; ++i) halves[1][i] *= rough_silu(halves[0][i]);
-      } else {
-        gating.apply(halves[0], halves[1]);
-      }
-      round_block(tile, halves[1], tile.n, store);
-    } else {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int block = 2 * tile.n + half, first = block * kBlock;
-        if (block == scales.blocks) break;
-        auto& values = halves[half];
-        if (bias)
-          add_block_bias(values, bias + int64_t{tile.expert} * width + first, width - first);
-        Gate{Activation::kRelu2}.apply(values, values);
-        round_block(tile, values, block, store);
-      }
+  template <int kHalf>
+  __device__ __forceinline__ void finish(const Tile& tile, HalfSums (&sums)[2],
+                                         Store& store) const {
+    constexpr bool kIsGated = kRight == Right::kGateUp;
+    HalfSums& values = sums[kHalf];
+    const int block = kIsGated ? tile.n : 2 * tile.n + kHalf, first = block * kBlock;
+    if (!kIsGated && block == scales.blocks) return;
+    if (bias) {
+      const int64_t part = kIsGated ? 2 * tile.expert + kHalf : tile.expert;
+      add_block_bias(values, bias + part * width + first, width - first);
     }
+    if constexpr (!kIsGated) {
+      Gate{Activation::kRelu2}.apply(values, values);
+    } else if (gating.activation == Activation::kSilu) {
+#pragma unroll
+      for (int i = 0; i < kHalfSums; ++i) {
+        values[i] = kHalf == 0 ? rough_silu(values[i]) : values[i] * sums[0][i];
+      }
+    } else if constexpr (kHalf == 1) {
+      gating.apply(sums[0], values);
+    }
+    if constexpr (!kIsGated || kHalf == 1) round_block(tile, values, block, store);
   }
 
   __device__ __forceinline__ void round_block(const Tile& tile, const float* values, int block,
@@ -268,23 +327,23 @@ struct Down {
   int width;
   Dtype dtype;
 
-  __device__ __forceinline__ void finish(const Tile& tile, Sums& sums, Store& store) const {
-    const int first = tile.n * kTileN, row = warp_row(tile);
-    if (row >= tile.count) return;
-    if (bias) {
-      const float* first_bias = bias + int64_t{tile.expert} * width + first;
-      add_block_bias(sums, first_bias, width - first);
-      add_block_bias(sums + kHalfSums, first_bias + kBlock, width - first - kBlock);
-    }
+  template <int kHalf>
+  __device__ __forceinline__ void finish(const Tile& tile, HalfSums (&sums)[2],
+                                         Store& store) const {
+    const int first = tile.n * kTileN + kHalf * kBlock;
+    if (bias)
+      add_block_bias(sums[kHalf], bias + int64_t{tile.expert} * width + first, width - first);
 #pragma unroll
-    for (int index = 0; index < kTileN / kBoxColumns; ++index) {
+    for (int index = 0; index < 2; ++index) {
       Chunk chunk;
+      const Sums& all = reinterpret_cast<const Sums&>(sums);
       if (dtype == Dtype::kFloat16) {
-        pack_chunk<half>(sums, index, chunk);
+        pack_chunk<half>(all, 2 * kHalf + index, chunk);
       } else {
-        pack_chunk<nv_bfloat16>(sums, index, chunk);
+        pack_chunk<nv_bfloat16>(all, 2 * kHalf + index, chunk);
       }
-      store.rows(chunk, result, InRows{first + index * kBoxColumns, row, tile.start, tile.count});
+      store.rows(chunk, result,
+                 InRows{first + index * kBoxColumns, warp_row(tile), tile.start, tile.count});
     }
   }
 };

@@ -28,6 +28,7 @@ struct Reader {
   Shared& shared;
   int group, cluster;
   Ring ring = {};
+  int warp = uniform(threadIdx.x / kWarp % 4);
 
   __device__ __forceinline__ void await() const {
     ptx::wait(ptx::shared_address(&shared.full[ring.stage]), ring.phase);
@@ -36,6 +37,31 @@ struct Reader {
   __device__ __forceinline__ void release(int stage) const {
     const int lane = threadIdx.x % kWarp;
     if (lane < cluster) ptx::arrive_in_block(ptx::shared_address(&shared.empty[stage]), lane);
+  }
+
+  // This group's part of the tile that starts with the current stage.
+  //
+  // Racecheck may report this read against the producer's next write to the same place. They are
+  // ordered: the `__syncwarp` puts every lane's read before the warp's `release`, and the producer
+  // writes only after its wait for that stage's `empty` barrier, which needs all warps.
+  template <Left kLeft>
+  __device__ __forceinline__ Tile tile(const Operands& operands) const {
+    const Tile next = shared.tiles[ring.stage];
+    const Tile tile{uniform(next.expert), uniform(next.start),
+                    uniform(next.count),  uniform(next.m) + group * slab_stride<kLeft>(operands),
+                    uniform(next.n),      warp};
+    __syncwarp();
+    return tile;
+  }
+
+  // Leaves the tensor cores to the other group, in a half-empty tile.
+  __device__ __forceinline__ void skip(int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      await();
+      __syncwarp();
+      release(ring.stage);
+    }
   }
 
   __device__ __forceinline__ uint32_t left(int stage) const {
@@ -47,13 +73,15 @@ struct Reader {
   }
 };
 
-// The inner loop for 16-bit operands. A loop for scaled operands has `kScaleBytes` of shared memory
-// after `Shared`, which every producer helps to fill through its `ScaleLoader`.
+// The multiplying groups' loop for 16-bit operands. One for scaled operands has `kScaleBytes` of
+// shared memory after `Shared`, which every producer helps to fill through its `ScaleLoader`.
 struct HalfLoop {
   static constexpr int kScaleBytes = 0;
   // Whether blocks may set themselves up while the stream's previous kernel ends.
   static constexpr bool kStartsEarly = false;
   static constexpr bool kPairs = true;
+  // A producer and two multiplying threads have 504 between them.
+  static constexpr int kProducerRegisters = 40;
 
   struct ScaleLoader {
     template <typename Problem>
@@ -90,46 +118,25 @@ struct HalfLoop {
     ptx::fence_sums(sums);
     reader.release(previous);
   }
-};
 
-template <typename Loop, typename Problem>
-__device__ __forceinline__ void multiply_tiles(const Problem& problem, Shared& shared, int group) {
-  constexpr bool kTransposeA = Problem::kLeft == Left::kTokenColumns;
-  const int warp = uniform(threadIdx.x / kWarp % 4);
-  Reader reader{shared, group, problem.operands.cluster};
-  Ring& ring = reader.ring;
-  Store store(ptx::shared_address(shared.staging), group);
-  Sums sums;
-  while (true) {
-    reader.await();
-    // Racecheck may report this read against the producer's next write to the same place. They are
-    // ordered: the `__syncwarp` below puts every lane's read before the warp's `release`, and the
-    // producer writes only after its wait for that stage's `empty` barrier, which needs all warps.
-    const Tile next = shared.tiles[ring.stage];
-    const Tile tile{uniform(next.expert),
-                    uniform(next.start),
-                    uniform(next.count),
-                    uniform(next.m) + group * slab_stride<Problem::kLeft>(problem.operands),
-                    uniform(next.n),
-                    warp};
-    __syncwarp();
-    if (tile.expert < 0) break;
-    const int steps = depth_steps<Problem::kLeft>(problem.operands, tile);
-    if (tile.m >= (kTransposeA ? problem.operands.left_columns : tile.count)) {
-      // A half-empty tile leaves the tensor cores to the other group.
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step, ring.advance()) {
-        reader.await();
-        __syncwarp();
-        reader.release(ring.stage);
+  template <typename Problem>
+  static __device__ __forceinline__ void run(const Problem& problem, Reader& reader, Store& store) {
+    constexpr bool kTransposeA = Problem::kLeft == Left::kTokenColumns;
+    Sums sums;
+    while (true) {
+      reader.await();
+      const Tile tile = reader.tile<Problem::kLeft>(problem.operands);
+      if (tile.expert < 0) break;
+      const int steps = depth_steps<Problem::kLeft>(problem.operands, tile);
+      if (tile.m >= (kTransposeA ? problem.operands.left_columns : tile.count)) {
+        reader.skip(steps);
+        continue;
       }
-      continue;
+      multiply<Problem>(reader, steps, sums);
+      problem.finish(tile, sums, store);
     }
-    Loop::template multiply<Problem>(reader, steps, sums);
-    problem.finish(tile, sums, store);
   }
-  ptx::wait_for_stores<0>();
-}
+};
 
 template <typename Loop, typename Problem>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Problem problem) {
@@ -153,11 +160,14 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pr
   }
   const int group = uniform(threadIdx.x / kGroupThreads);
   if (group == 0) {
-    ptx::shrink_registers<40>();
+    ptx::shrink_registers<Loop::kProducerRegisters>();
     load_tiles<Loop>(problem, shared);
   } else {
-    ptx::grow_registers<232>();
-    multiply_tiles<Loop>(problem, shared, group - 1);
+    ptx::grow_registers<(504 - Loop::kProducerRegisters) / 2>();
+    Reader reader{shared, group - 1, problem.operands.cluster};
+    Store store(ptx::shared_address(shared.staging), group - 1);
+    Loop::run(problem, reader, store);
+    ptx::wait_for_stores<0>();
   }
   // The other block may still be arriving on this one's barriers.
   if (problem.operands.cluster > 1) ptx::fence_barrier_init(), ptx::sync_cluster();

@@ -13,39 +13,33 @@ namespace moekit::gemm {
 template <Left kLeft>
 class Gatherer {
  public:
+  // TMA brings sorted rows, so there is nothing to do.
+  __device__ Gatherer(const Operands&, const Tile&) {}
+  __device__ void prepare(int /*step*/) {}
+};
+
+template <>
+class Gatherer<Left::kTokenColumns> {
+ public:
   __device__ __forceinline__ Gatherer(const Operands& operands, const Tile& tile)
-      : operands_(operands), tile_(tile) {
-    if constexpr (kLeft == Left::kTokens) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int slab = tile.m + i / 4 * slab_stride<kLeft>(operands);
-        tokens_[i] = token(slab + threadIdx.x / 8 + i % 4 * 16);
-      }
-    } else if constexpr (kLeft == Left::kTokenColumns) {
-      next_ = fetch(0);
-    }
-  }
+      : operands_(operands), tile_(tile), next_(fetch(0)) {}
 
   __device__ __forceinline__ void prepare(int step) {
-    if constexpr (kLeft == Left::kTokenColumns) {
-      if (step % 2 == 0) fetched_ = next_;
-      const int lane = step % 2 * 16 + threadIdx.x / 8 % 4;
+    if (step % 2 == 0) fetched_ = next_;
+    const int lane = step % 2 * 16 + threadIdx.x / 8 % 4;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) tokens_[i] = __shfl_sync(kAllLanes, fetched_, lane + 4 * i);
-      if (step % 2 == 0) next_ = fetch(step + 2);
-    }
+    for (int i = 0; i < 4; ++i) tokens_[i] = __shfl_sync(kAllLanes, fetched_, lane + 4 * i);
+    if (step % 2 == 0) next_ = fetch(step + 2);
   }
 
-  __device__ __forceinline__ void copy(uint32_t stage, int step) const {
-    constexpr bool kRows = kLeft == Left::kTokens;
-    const int column = (kRows ? step * kTileK : tile_.m) + threadIdx.x % 8 * 8;
+  __device__ __forceinline__ void copy(uint32_t stage, int /*step*/) const {
+    const int column = tile_.m + threadIdx.x % 8 * 8;
     const uint32_t to = stage + Store::swizzled(threadIdx.x / 8, threadIdx.x % 8);
     const char* first = static_cast<const char*>(operands_.by_token) + 2 * column;
     const int row_bytes = 2 * operands_.left_columns;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int row = kRows ? i % 4 : i / 2, box = kRows ? i / 4 : i % 2;
-      const int token = tokens_[kRows ? i : row], across = kRows ? 0 : box * kBoxColumns;
+      const int row = i / 2, box = i % 2, token = tokens_[row], across = box * kBoxColumns;
       ptx::copy_16<true>(to + box * kBoxBytes + 16 * row * kBoxRowBytes,
                          first + int64_t{token} * row_bytes + 2 * across,
                          token >= 0 && column + across < operands_.left_columns);
@@ -65,9 +59,61 @@ class Gatherer {
 
   const Operands& operands_;
   const Tile& tile_;
-  int tokens_[8];
+  int tokens_[4];
   int fetched_;
   int next_;
+};
+
+// Each of a step's copies has its address in registers of its own. A copy holds them until it
+// leaves the queue to shared memory, so copies that shared them would wait for each other.
+template <>
+class Gatherer<Left::kTokens> {
+ public:
+  __device__ __forceinline__ Gatherer(const Operands& operands, const Tile& tile)
+      : operands_(operands), rows_left_(tile.count - tile.m - threadIdx.x / 8) {
+    const int* tokens = operands.routing.tokens + tile.start + tile.m + threadIdx.x / 8;
+    const char* first =
+        static_cast<const char*>(operands.by_token) + threadIdx.x % 8 * 16 - kBoxRowBytes;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int token = row(i) < rows_left_ ? tokens[row(i)] : 0;
+      from_[i] = first + int64_t{token} * (2 * operands.left_columns);
+    }
+  }
+
+  __device__ __forceinline__ void prepare(int /*step*/) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      // The compiler would otherwise add the step to each row's start, in one pair of registers.
+      asm volatile("add.s64 %0, %0, %1;" : "+l"(from_[i]) : "n"(kBoxRowBytes));
+    }
+  }
+
+  __device__ __forceinline__ void copy(uint32_t stage, int step) const {
+    const uint32_t to = stage + Store::swizzled(threadIdx.x / 8, threadIdx.x % 8);
+    const int rows = step * kTileK + threadIdx.x % 8 * 8 < operands_.left_columns ? rows_left_ : 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      // Unlike a size of zero, this way to ask for zeros leaves the address as it is.
+      asm volatile(
+          "{ .reg .pred zeros;\n"
+          "setp.ge.s32 zeros, %2, %3;\n"
+          "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros; }" ::"r"(
+              to + 16 * i * kBoxRowBytes),
+          "l"(from_[i]), "r"(row(i)), "r"(rows)
+          : "memory");
+    }
+  }
+
+ private:
+  // Counted from this thread's first row.
+  __device__ __forceinline__ int row(int i) const {
+    return i / 4 * slab_stride<Left::kTokens>(operands_) + i % 4 * 16;
+  }
+
+  const Operands& operands_;
+  int rows_left_;
+  const char* from_[8];
 };
 
 // Loads the quarter of the right operand that starts at column 64 * `quarter`, if that is this
@@ -176,8 +222,8 @@ __device__ __forceinline__ void load_tiles(const Problem& problem, Shared& share
                                   ptx::shared_address(shared.right[ring.stage]), full);
       }
       __syncwarp();
-      if constexpr (kGathers) gatherer.copy(left, step);
       scales.copy(shared, ring.stage, step);
+      if constexpr (kGathers) gatherer.copy(left, step);
       if constexpr (kAll) ptx::arrive_after_copies(full);
     }
     number = gridDim.x / operands.cluster + broadcast_claim(operands, shared, turn, claim);
