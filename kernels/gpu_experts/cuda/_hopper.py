@@ -1,31 +1,30 @@
 """The "hopper" back end: grouped GEMMs on wgmma, for calls with many tokens."""
 
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moekit.kernels.base.cuda.library import Library, address, fields
-from moekit.kernels.formats import CUSTOM_FIELDS, DTYPE_CODES, FP8, WEIGHT_FORMATS
+from moekit.kernels.formats import DTYPE_CODES, FP8, WEIGHT_FORMATS
 from moekit.kernels.formats.fp8 import BLOCK
 from moekit.kernels.gpu_experts._weights import Matrix, Weights
-from moekit.kernels.gpu_experts.cuda import _library, _mma
+from moekit.kernels.gpu_experts.cuda import _mma
+from moekit.kernels.gpu_experts.cuda._library import CUSTOM, PATH, MatrixFields, matrix_bytes
 from moekit.kernels.gpu_moe.shared import Routing, activation_fields, capability, combine_into, sort
 
-_CUSTOM = " ".join(CUSTOM_FIELDS)
 # fmt: off
 LIBRARY = Library(
-    _library.PATH,
+    PATH,
     hopper_round_fp8=fields("x rounded scales", ints="dtype tokens columns"),
     hopper_up_fp8=fields("x weights hidden x_scales weight_scales bias hidden_scales table",
-        ints="activation slots experts depth width", floats=_CUSTOM),
+        ints="activation slots experts depth width", floats=CUSTOM),
     hopper_down_fp8=fields("hidden weights result hidden_scales weight_scales bias table",
         ints="dtype slots experts depth width"),
     hopper_prepare=fields("inputs prepared scales real_rows",
         ints="format dtype rows columns threads"),
-    hopper_multiply=fields("inputs data input_scales bias result table", "low_levels high_levels",
-        "format scale_type dtype kind activation slots experts depth rows parts width", _CUSTOM),
+    hopper_multiply=[("matrix", MatrixFields), *fields("inputs input_scales result table",
+        ints="dtype kind activation slots experts width", floats=CUSTOM)],
 )
 # fmt: on
 
@@ -33,8 +32,8 @@ _ROTATED = ("int8", "int4")
 # `Result` in hopper_packed.cu.
 _PRODUCT, _HIDDEN, _INTERLEAVED_HIDDEN = range(3)
 # The rows for each expert, on average, from which these kernels beat the "cuda" back end's.
-_FEWEST_ROWS = {FP8: 8, "int8": 12, "int4": 22}
-_FEWEST_GROUP_ROWS = 36
+_FEWEST_ROWS = {FP8: 21, "int8": 22, "int4": 29}
+_FEWEST_GROUP_ROWS = 40
 
 
 class _Rows(NamedTuple):
@@ -137,15 +136,10 @@ def _prepare(matrix: Matrix, inputs: Tensor, prepared: _Rows, real_rows: Tensor 
 def _multiply(
     matrix: Matrix, inputs: _Rows, routing: Routing, activation: str, kind: int, result: Tensor
 ) -> None:
-    zero = 128 if matrix.format == "group4_wide" else 16  # level_zero in layout.h
-    levels = bytes(level + zero for level in matrix.table).ljust(16)
-    low_levels, high_levels = struct.unpack("qq", levels)
     LIBRARY.call(
-        "hopper_multiply", result.get_device(), inputs=inputs.values.data_ptr(),
-        data=matrix.data.data_ptr(), input_scales=address(inputs.scales), bias=address(matrix.bias),
-        result=result.data_ptr(), table=routing.table.data_ptr(), low_levels=low_levels,
-        high_levels=high_levels, format=WEIGHT_FORMATS[matrix.format].code,
-        scale_type=DTYPE_CODES[matrix.scale_type], dtype=DTYPE_CODES[result.dtype], kind=kind,
-        slots=routing.slots, experts=routing.num_experts, depth=matrix.depth, rows=matrix.rows,
-        parts=matrix.parts, width=result.shape[1], **activation_fields(activation),
+        "hopper_multiply", result.get_device(), matrix=matrix_bytes(matrix, matrix.format),
+        inputs=inputs.values.data_ptr(), input_scales=address(inputs.scales),
+        result=result.data_ptr(), table=routing.table.data_ptr(), dtype=DTYPE_CODES[result.dtype],
+        kind=kind, slots=routing.slots, experts=routing.num_experts, width=result.shape[1],
+        **activation_fields(activation),
     )  # fmt: skip

@@ -71,13 +71,13 @@ __device__ __forceinline__ void produce(const Problem& problem, Shared<Codec>& s
       __syncwarp();
       if constexpr (kHeadPieces > 0) {
         const int strip = work.first_strip + thread / kHeadPieces;
-        const HeadSource head = Codec::head_source(problem.code, thread % kHeadPieces);
-        const char* from = problem.data + work.expert * problem.expert_bytes +
-                           int64_t{min(strip, problem.strips - 1)} * problem.strip_bytes;
+        const HeadSource head = Codec::head_source(problem.matrix, thread % kHeadPieces);
+        const uint8_t* from =
+            problem.matrix.strip(work.expert, min(strip, problem.matrix.strips - 1));
         if (thread < kTileStrips * kHeadPieces) {
           ptx::copy_16<true>(ptx::shared_address(shared.heads[ring.stage]) + 16 * thread,
                              from + head.offset + (step >> head.shift) * head.stride,
-                             strip < problem.strips);
+                             strip < problem.matrix.strips);
         }
       }
       const int column = step * kBoxRowBytes + thread % 8 * 16;

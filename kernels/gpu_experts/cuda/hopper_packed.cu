@@ -28,7 +28,7 @@ __device__ __forceinline__ void multiply(const Problem& problem, Shared<Codec>& 
   } else {
     Fragments a[2];
     const auto decode = [&](int half) {
-      Codec::decode(problem.code, shared.tables, place, shared.lines[ring.stage][strip],
+      Codec::decode(problem.matrix, shared.tables, place, shared.lines[ring.stage][strip],
                     shared.heads[ring.stage][strip], half, a[half]);
     };
     const auto start = [&](int half) {
@@ -73,8 +73,8 @@ __device__ __forceinline__ void consume(const Problem& problem, Shared<Codec>& s
     const Work work{uniform(next.expert), uniform(next.first_row), uniform(next.tokens),
                     uniform(next.first_strip)};
     if (work.expert < 0) break;
-    const int first_column =
-        (work.first_strip + group * kGroupStrips) * (problem.parts == 2 ? kGateRows : kStripRows);
+    const int first_column = (work.first_strip + group * kGroupStrips) *
+                             (problem.matrix.parts == 2 ? kGateRows : kStripRows);
     if (first_column >= problem.width) {
 #pragma unroll 1
       for (int step = 0; step < problem.steps; ++step, ring.advance()) {
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pr
   }
   if constexpr (std::is_same_v<Codec, Int4>) {
     if (threadIdx.x < 16 * 8) {
-      shared.tables.levels[threadIdx.x / 8][threadIdx.x % 8] = problem.int4_levels[threadIdx.x / 8];
+      shared.tables.levels[threadIdx.x / 8][threadIdx.x % 8] = kCodebook.table(threadIdx.x / 8);
     }
   }
   __syncthreads();
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Pr
 }
 
 template <typename Codec>
-void launch_with(int device, cudaStream_t stream, Problem& problem, int depth, int experts) {
+void launch_with(int device, cudaStream_t stream, Problem& problem) {
   static_assert(sizeof(Shared<Codec>) <= 227 * 1024);
   thread_local int prepared_device = -1, processors = 0;
   if (prepared_device != device) {
@@ -136,20 +136,20 @@ void launch_with(int device, cudaStream_t stream, Problem& problem, int depth, i
                                sizeof(Shared<Codec>)));
     prepared_device = device;
   }
+  const Strips& matrix = problem.matrix;
+  Operands& operands = problem.operands;
   // Lines and strips past a matrix's end arrive as zeros.
-  const size_t head_bytes = lines_offset(problem.code.format, depth);
-  const cuuint64_t sizes[] = {kBoxColumns, (problem.strip_bytes - head_bytes) / kLineBytes,
-                              cuuint64_t(problem.strips), cuuint64_t(experts)};
-  const cuuint64_t strides[] = {kLineBytes, cuuint64_t(problem.strip_bytes),
-                                cuuint64_t(problem.expert_bytes)};
+  const cuuint64_t bytes = matrix.strip_bytes, strips = matrix.strips;
+  const cuuint64_t sizes[] = {kBoxColumns, (bytes - matrix.lines) / kLineBytes, strips,
+                              cuuint64_t(operands.routing.experts)};
+  const cuuint64_t strides[] = {kLineBytes, bytes, strips * bytes};
   const cuuint32_t box[] = {kBoxColumns, Codec::kLines, kTileStrips, 1};
-  problem.operands.right = encode_map(problem.data + head_bytes, 4, sizes, strides, box,
-                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
-  problem.operands.left_columns = depth * sizeof(typename Codec::Element) / 2;
-  problem.operands.read_once_rows = kTileTokens;
-  problem.steps = ceil_div(problem.operands.left_columns, kTileK);
+  operands.right = encode_map(matrix.data + matrix.lines, 4, sizes, strides, box,
+                              CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+  operands.left_columns = matrix.depth * sizeof(typename Codec::Element) / 2;
+  operands.read_once_rows = kTileTokens;
+  problem.steps = ceil_div(operands.left_columns, kTileK);
   if (!problem.sources) {
-    Operands& operands = problem.operands;
     operands.left =
         stack_map(operands.by_token, 1, operands.routing.slots, operands.left_columns, kBoxTokens);
   }
@@ -160,56 +160,42 @@ void launch_with(int device, cudaStream_t stream, Problem& problem, int depth, i
 }
 
 struct MultiplyCall {
-  const char *inputs, *data;
+  Matrix matrix;
+  const char* inputs;
   const RowScale* input_scales;
-  const float* bias;
   uint4* result;
   int* table;
-  int64_t low_levels, high_levels;
-  Format format;
-  Dtype scale_type, dtype;
+  Dtype dtype;
   Result kind;
   Activation activation;
-  int slots, experts, depth, rows, parts, width;
+  int slots, experts, width;
   float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
 
   void run(int device, cudaStream_t stream) const {
     const Routing routing(table, slots, experts);
-    const int strips = ceil_div(rows * parts, kStripRows), bytes = strip_bytes(format, depth);
-    const uint4 levels{uint32_t(low_levels), uint32_t(low_levels >> 32), uint32_t(high_levels),
-                       uint32_t(high_levels >> 32)};
-    Problem problem{{{}, {}, inputs, 0, ceil_div(width * parts, kTileStrips * kStripRows), routing},
+    const int n_tiles = ceil_div(width * matrix.parts, kTileStrips * kStripRows);
+    Problem problem{{{}, {}, inputs, 0, n_tiles, routing},
                     kind == Result::kProduct ? nullptr : routing.tokens,
                     input_scales,
-                    data,
-                    bias,
+                    Strips(matrix),
                     result,
-                    int64_t{strips} * bytes,
-                    bytes,
-                    strips,
-                    rows,
-                    parts,
                     width,
                     kind,
                     dtype,
-                    {format, scale_type, int(extras_offset(depth)), levels},
                     {activation, {scale, gate_limit, up_limit, up_offset, gate_cap, up_cap}}};
-    if (format == Format::kInt8) return launch_with<Int8>(device, stream, problem, depth, experts);
-    if (format == Format::kInt4) {
-      int8_t* entries = reinterpret_cast<int8_t*>(problem.int4_levels);
-      for (int i = 0; i < 256; ++i) entries[i] = kInt4Tables[i / 16][i % 16];
-      return launch_with<Int4>(device, stream, problem, depth, experts);
-    }
+    const Format format = Format(matrix.format);
+    if (format == Format::kInt8) return launch_with<Int8>(device, stream, problem);
+    if (format == Format::kInt4) return launch_with<Int4>(device, stream, problem);
     with_half_type(dtype, [&](auto element) {
-      launch_with<Groups<decltype(element)>>(device, stream, problem, depth, experts);
+      launch_with<Groups<decltype(element)>>(device, stream, problem);
     });
   }
 };
 
 }  // namespace
 
-MOEKIT_EXPORT(hopper_multiply, MultiplyCall, inputs, data, input_scales, bias, result, table,
-              low_levels, high_levels, format, scale_type, dtype, kind, activation, slots, experts,
-              depth, rows, parts, width, scale, gate_limit, up_limit, up_offset, gate_cap, up_cap)
+MOEKIT_EXPORT_EXPANDED(hopper_multiply, MultiplyCall, MOEKIT_MATRIX_FIELDS(matrix), inputs,
+                       input_scales, result, table, dtype, kind, activation, slots, experts, width,
+                       scale, gate_limit, up_limit, up_offset, gate_cap, up_cap)
 
 }  // namespace moekit::gpu_experts::strips

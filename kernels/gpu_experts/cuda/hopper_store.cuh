@@ -13,18 +13,18 @@ class Epilogue {
   __device__ __forceinline__ Epilogue(const Problem& problem, const Work& work, const Place& place,
                                       int strip)
       : problem_(problem), place_(place) {
-    if (strip >= problem.strips) return;
+    const Strips& matrix = problem.matrix;
+    if (strip >= matrix.strips) return;
     if constexpr (kIsInteger<Codec>) {
-      const char* head =
-          problem.data + work.expert * problem.expert_bytes + int64_t{strip} * problem.strip_bytes;
+      const uint8_t* head = matrix.strip(work.expert, strip);
       scales_ = __ldg(reinterpret_cast<const float2*>(head) + place.row / 2);
     }
-    const bool is_gated = problem.parts == 2;
+    const bool is_gated = matrix.parts == 2;
     const int row =
         is_gated ? strip * kGateRows + place.row % kGateRows : strip * kStripRows + place.row;
-    if (problem.bias && row < problem.rows) {
+    if (matrix.bias && row < matrix.rows) {
       const int64_t part = is_gated ? 2 * work.expert + place.is_second : work.expert;
-      bias_ = __ldg(reinterpret_cast<const float2*>(problem.bias + part * problem.rows + row));
+      bias_ = __ldg(reinterpret_cast<const float2*>(matrix.bias + part * matrix.rows + row));
     }
   }
 
@@ -47,12 +47,14 @@ class Epilogue {
   }
 
  private:
+  static constexpr int kChunks = kTileTokens / kChunkTokens;
+
   // Chunks take turns at two buffers, so that one barrier for each is enough.
   template <bool kIsGated, bool kIsUnrolled>
   __device__ __forceinline__ void store(const Work& work, int first_column, const TileSums& sums,
                                         const RowScale* token_scales, Staging& staging, int barrier,
                                         const Gate& gate) const {
-    constexpr int kChunks = kTileTokens / kChunkTokens, kPieces = kIsGated ? 4 : 8;
+    constexpr int kPieces = kIsGated ? 4 : 8;
     constexpr int kRows = kIsGated ? kGateRows : kStripRows;
     const int thread = threadIdx.x % kGroupThreads;
     // This lane writes a pair of columns of some tokens, and then reads 16 bytes of others.
@@ -113,7 +115,7 @@ class Epilogue {
       // An index that is not a constant would move the sums to memory.
       uint32_t bits = sums[i];
 #pragma unroll
-      for (int other = 1; other < kTileTokens / kChunkTokens; ++other) {
+      for (int other = 1; other < kChunks; ++other) {
         const uint32_t candidate = sums[16 * other + i];
         bits = chunk == other ? candidate : bits;
       }

@@ -8,20 +8,12 @@
 #pragma once
 
 #include "kernels/gpu_experts/cuda/codebook.cuh"
-#include "kernels/gpu_moe/cuda/common.cuh"
+#include "kernels/gpu_experts/cuda/matrix.cuh"
 
 namespace moekit::gpu_experts::strips {
 
 // The operands of two products, which are half of a stage.
 using Fragments = uint32_t[2][4];
-
-// How a matrix is coded. `extras` is extras_offset(depth).
-struct Code {
-  Format format;
-  Dtype scale_type;
-  int extras;
-  uint4 levels;  // A group format's table, plus its level_zero.
-};
 
 // A shuffle that changes nothing. Without it, the compiler saves a register by computing the value
 // again in every step.
@@ -43,8 +35,9 @@ struct Place {
   int row = 4 * piece + threadIdx.x / 4 % 2 * 2;
 
   int offset = kept(quarter * kLineBytes + (piece ^ quarter) * 16 + row % 4 * 4);
-  int choice_shift = kept(4 * piece);
-  int table_copy = kept(threadIdx.x % 8);
+  // Turns a line's choices so that this lane's nibble counts tables of 128 bytes.
+  int choice_turn = kept(4 * piece + 32 - 7);
+  int table_copy = kept(threadIdx.x % 8 * 16);
 
   // Its words of line 4 * index + quarter.
   __device__ __forceinline__ uint2 words(const char* lines, int index) const {
@@ -52,15 +45,6 @@ struct Place {
                                            4 * index * kLineBytes);
   }
 };
-
-// A faster `look_up` for bytes below 128. A selector of 8 or more gives their sign, which is 0.
-__device__ __forceinline__ uint2 look_up_small(uint4 table, uint32_t word) {
-  const auto four = [&](int shift) {
-    return permute(table.x, table.y, word >> shift) +
-           permute(table.z, table.w, (word ^ 0x88888888) >> shift);
-  };
-  return {four(0), four(16)};
-}
 
 // Where one 16-byte piece of a stage's head comes from: offset + (step >> shift) * stride.
 struct HeadSource {
@@ -72,7 +56,7 @@ struct Int8 {
   static constexpr int kLines = 32, kHeadBytes = 0, kStages = 4, kZero = kInt8Zero;
   struct Tables {};
 
-  static __device__ __forceinline__ void decode(const Code&, const Tables&, const Place& place,
+  static __device__ __forceinline__ void decode(const Strips&, const Tables&, const Place& place,
                                                 const char* lines, const char*, int half,
                                                 Fragments& a) {
 #pragma unroll
@@ -92,20 +76,22 @@ struct Int4 {
     uint4 levels[16][8];
   };
 
-  static __device__ __forceinline__ HeadSource head_source(const Code&, int piece) {
+  static __device__ __forceinline__ HeadSource head_source(const Strips&, int piece) {
     return {kChoicesOffset + 16 * piece, kHeadBytes, 0};
   }
 
-  static __device__ __forceinline__ void decode(const Code&, const Tables& tables,
+  static __device__ __forceinline__ void decode(const Strips&, const Tables& tables,
                                                 const Place& place, const char* lines,
                                                 const char* head, int half, Fragments& a) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int index = 2 * half + i;
       const uint32_t choices = reinterpret_cast<const uint32_t*>(head)[4 * index + place.quarter];
-      const uint4 table = tables.levels[choices >> place.choice_shift & 15][place.table_copy];
+      const int offset = __funnelshift_r(choices, choices, place.choice_turn) & 15 << 7;
+      const char* levels = reinterpret_cast<const char*>(tables.levels);
+      const uint4 table = *reinterpret_cast<const uint4*>(levels + (offset | place.table_copy));
       const uint2 words = place.words(lines, index);
-      const uint2 upper = look_up_small(table, words.x), lower = look_up_small(table, words.y);
+      const uint2 upper = look_up_7_bits(table, words.x), lower = look_up_7_bits(table, words.y);
       a[i][0] = upper.x, a[i][1] = lower.x, a[i][2] = upper.y, a[i][3] = lower.y;
     }
   }
@@ -119,44 +105,45 @@ struct Groups {
   static constexpr int kLines = 8, kHeadBytes = 256, kStages = 6;
   struct Tables {};
 
-  static __device__ __forceinline__ HeadSource head_source(const Code& code, int piece) {
+  static __device__ __forceinline__ HeadSource head_source(const Strips& matrix, int piece) {
     if (piece < 8) return {16 * piece, 128, 0};
-    return {code.extras + 16 * (piece - 8), code.format == Format::kGroup4Zero ? 64 : 128,
-            code.format == Format::kGroup4K ? 2 : 0};
+    return {matrix.extras + 16 * (piece - 8), matrix.extras_stride, matrix.extras_shift};
   }
 
   // Half of a stage is one group.
-  static __device__ __forceinline__ void decode(const Code& code, const Tables&, const Place& place,
-                                                const char* lines, const char* head, int group,
-                                                Fragments& a) {
+  static __device__ __forceinline__ void decode(const Strips& matrix, const Tables&,
+                                                const Place& place, const char* lines,
+                                                const char* head, int group, Fragments& a) {
     const uint32_t* pairs = reinterpret_cast<const uint32_t*>(head) + place.row / 2;
     const uint2 words = place.words(lines, group);
     const uint32_t first = pairs[16 * group];
-    float2 scales = read_pair(code, first), offsets;
+    float2 scales = read_pair(matrix, first), offsets;
+    const Format format = Format(matrix.format);
+    const uint4 levels{matrix.table0, matrix.table1, matrix.table2, matrix.table3};
     const auto with_table = [&](auto look_up, float zero) {
-      from_levels(look_up(code.levels, words.x), zero, scales.x, a, 0);
-      from_levels(look_up(code.levels, words.y), zero, scales.y, a, 1);
+      from_levels(look_up(levels, words.x), zero, scales.x, a, 0);
+      from_levels(look_up(levels, words.y), zero, scales.y, a, 1);
     };
-    if (code.format == Format::kGroup4) return with_table(look_up_small, kGroup4Zero);
-    if (code.format == Format::kGroup4Wide) return with_table(look_up, kInt8Zero);
+    if (format == Format::kGroup4) return with_table(look_up_7_bits, kGroup4Zero);
+    if (format == Format::kGroup4Wide) return with_table(look_up, kInt8Zero);
     const uint32_t extras[] = {pairs[32], pairs[48]};
     const auto byte = [](uint32_t bytes, int index) { return above_32768(bytes, index) - 32768; };
-    if (code.format == Format::kGroup4K) {
+    if (format == Format::kGroup4K) {
       const float2 scale_units = unpack<half>(extras[0]), offset_units = unpack<half>(extras[1]);
       scales = {byte(first, 0) * scale_units.x, byte(first, 2) * scale_units.y};
       offsets = {byte(first, 1) * offset_units.x, byte(first, 3) * offset_units.y};
-    } else if (code.format == Format::kGroup4Zero) {
+    } else if (format == Format::kGroup4Zero) {
       offsets = {-byte(extras[0], group) * scales.x, -byte(extras[0], 2 + group) * scales.y};
     } else {
-      offsets = read_pair(code, extras[group]);
+      offsets = read_pair(matrix, extras[group]);
     }
     from_nibbles(words.x, scales.x, offsets.x, a, 0);
     from_nibbles(words.y, scales.y, offsets.y, a, 1);
   }
 
  private:
-  static __device__ __forceinline__ float2 read_pair(const Code& code, uint32_t bits) {
-    return code.scale_type == Dtype::kFloat16 ? unpack<half>(bits) : unpack<nv_bfloat16>(bits);
+  static __device__ __forceinline__ float2 read_pair(const Strips& matrix, uint32_t bits) {
+    return matrix.scale_type == Dtype::kFloat16 ? unpack<half>(bits) : unpack<nv_bfloat16>(bits);
   }
 
   // 128 + byte `index`, which is below 128, with no conversion.

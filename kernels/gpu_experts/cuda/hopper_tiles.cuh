@@ -31,17 +31,12 @@ struct Problem {
   Operands operands;   // `right` has the lines, and `by_token` the rows of tokens.
   const int* sources;  // The token of each sorted row, or null if the tokens are sorted rows.
   const RowScale* token_scales;
-  const char* data;
-  const float* bias;
+  Strips matrix;
   uint4* result;
-  int64_t expert_bytes;
-  int strip_bytes, strips, rows, parts;
-  int width;  // of the result. Columns past `rows` are zero.
+  int width;  // of the result. Columns past the matrix's rows are zero.
   Result kind;
   Dtype dtype;
-  Code code;
   Gate gating;
-  uint4 int4_levels[16];
   int steps;  // Stages in a tile.
 };
 

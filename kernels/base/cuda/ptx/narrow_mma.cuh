@@ -1,5 +1,5 @@
 // Hopper's products for quantised weights: of e4m3 values, and of a left operand in registers with
-// any multiple of 16 columns up to 192.
+// any multiple of 32 columns up to 192.
 #pragma once
 
 #include "kernels/base/cuda/ptx/mma.cuh"
@@ -7,18 +7,17 @@
 namespace moekit::ptx {
 
 // clang-format off
-#define MOEKIT_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define MOEKIT_FIRST_16 MOEKIT_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define MOEKIT_FIRST_24 MOEKIT_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define MOEKIT_FIRST_32 MOEKIT_FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define MOEKIT_FIRST_40 MOEKIT_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define MOEKIT_FIRST_48 MOEKIT_FIRST_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define MOEKIT_FIRST_56 MOEKIT_FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define MOEKIT_FIRST_64 MOEKIT_FIRST_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define MOEKIT_FIRST_72 MOEKIT_FIRST_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define MOEKIT_FIRST_80 MOEKIT_FIRST_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define MOEKIT_FIRST_88 MOEKIT_FIRST_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define MOEKIT_FIRST_96 MOEKIT_FIRST_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define MOEKIT_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define MOEKIT_FIRST_32 MOEKIT_FIRST_16 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MOEKIT_FIRST_48 MOEKIT_FIRST_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define MOEKIT_FIRST_64 MOEKIT_FIRST_48 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MOEKIT_FIRST_80 MOEKIT_FIRST_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define MOEKIT_FIRST_96 MOEKIT_FIRST_80 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
 // sums[64, 128] (+)= a[64, 32] * b[128, 32]^T in e4m3. The sums keep only about 14 bits.
 template <bool kAdd>
@@ -52,11 +51,9 @@ __device__ __forceinline__ void wgmma_e4m3(float (&sums)[64], uint64_t a, uint64
 template <typename T, int kColumns>
 __device__ __forceinline__ void wgmma_columns(uint32_t (&sums)[96], const uint32_t (&a)[4],
                                               uint64_t b) {
-  static_assert(kColumns % 16 == 0 && kColumns <= 192);
-  MOEKIT_WGMMA_OF(16, 8) MOEKIT_WGMMA_OF(32, 16) MOEKIT_WGMMA_OF(48, 24)
-  MOEKIT_WGMMA_OF(64, 32) MOEKIT_WGMMA_OF(80, 40) MOEKIT_WGMMA_OF(96, 48)
-  MOEKIT_WGMMA_OF(112, 56) MOEKIT_WGMMA_OF(128, 64) MOEKIT_WGMMA_OF(144, 72)
-  MOEKIT_WGMMA_OF(160, 80) MOEKIT_WGMMA_OF(176, 88) MOEKIT_WGMMA_OF(192, 96)
+  static_assert(kColumns % 32 == 0 && kColumns <= 192);
+  MOEKIT_WGMMA_OF(32, 16) MOEKIT_WGMMA_OF(64, 32) MOEKIT_WGMMA_OF(96, 48)
+  MOEKIT_WGMMA_OF(128, 64) MOEKIT_WGMMA_OF(160, 80) MOEKIT_WGMMA_OF(192, 96)
 }
 // clang-format on
 
