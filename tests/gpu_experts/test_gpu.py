@@ -36,10 +36,19 @@ class TestCuda(suites.GpuSuite):
 
     @suites.each_family
     def test_few_slots_among_many_experts(self, stored):
-        """Two tokens take the kernel for one, and 256 are the most that need no sort."""
-        problem = self.problem(stored, 70, 192, 64, biases=True)
-        for tokens in 2, 3, 256, 257:
+        """Two tokens take the kernel for one, as do four with 4 bits."""
+        problem = self.problem(stored, 128, 192, 64, biases=True)
+        for tokens in 2, 3, 4, 5:
             self.check(problem, *problem.inputs(tokens, 8, holes=True))
+
+    @suites.each_family
+    def test_blocks_of_narrow_tiles_claim_many_pieces(self, stored):
+        """The calls alternate, so a kernel that started too soon would read the other's values."""
+        problem = self.problem(stored, 96, 576, 320, biases=True)
+        calls = [problem.inputs(700, 8, holes=True, seed=seed) for seed in range(2)]
+        expected = [self.check(problem, *inputs) for inputs in calls]
+        for i in range(20):
+            layers.assert_same_bits(self.run(problem, *calls[i % 2]), expected[i % 2])
 
     def test_fp8_with_16_bit_tokens(self, monkeypatch):
         """Only GPUs whose `mma.sync` multiplies e4m3 at full rate round tokens to it."""

@@ -25,16 +25,16 @@ class MatrixFields(ctypes.Structure):
 
 LIBRARY = Library(
     PATH,
-    sizes=fields(ints="format columns record work arch"),
-    prepare=fields("input expert_ids records",
-        ints="dtype format rows columns stride id_bytes experts threads"),
+    sizes=fields(ints="format columns record work stage arch"),
+    prepare=fields("input expert_ids records table",
+        ints="dtype format is_first rows columns stride id_bytes slots experts threads ready"),
     combine=fields("rows expert_ids weights out",
         ints="dtype weights_dtype id_bytes tokens top_k experts columns stride"),
     decode=[("matrix", MatrixFields), *fields("input expert_ids weights output",
         ints="input_dtype weights_dtype output_dtype activation id_bytes tokens top_k experts "
-        "stride teams team_warps splits", floats=CUSTOM)],
+        "stride teams team_warps splits stages", floats=CUSTOM)],
     tiled=[("matrix", MatrixFields), *fields("records expert_ids table output",
-        ints="activation is_activated id_bytes slots slots_per_record experts tile_tokens",
+        ints="activation is_first is_wide id_bytes slots slots_per_record experts ready",
         floats=CUSTOM)],
 )
 # fmt: on
@@ -59,12 +59,13 @@ def matrix_bytes(m: Matrix, format: str) -> bytes:
 class RowSizes(NamedTuple):
     record: int  # The bytes of a row that has been rounded for a format.
     work: int  # The shared memory that rounding it takes.
+    stage: int  # That for one warp's step of weights in decode.cu.
 
 
 @functools.cache
 def row_sizes(format: str, columns: int, device: int) -> RowSizes:
     sizes = LIBRARY.query("sizes", device, format=FORMAT_CODES[format], columns=columns)
-    return RowSizes(sizes.record, sizes.work)
+    return RowSizes(sizes.record, sizes.work, sizes.stage)
 
 
 @functools.cache

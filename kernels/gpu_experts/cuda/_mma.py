@@ -8,23 +8,23 @@ from torch import Tensor
 
 from moekit.kernels.base.cuda.library import address
 from moekit.kernels.formats import DTYPE_CODES, FP8
-from moekit.kernels.gpu_experts._weights import STRIP_ROWS, Matrix, Weights
+from moekit.kernels.gpu_experts._weights import DEPTH_STEP, STRIP_ROWS, Matrix, Weights
 from moekit.kernels.gpu_experts.cuda import _library
 from moekit.kernels.gpu_experts.cuda._library import FORMAT_CODES, LIBRARY, matrix_bytes, row_sizes
 from moekit.kernels.gpu_moe.shared import activation_fields, sort
 
 # What the consumer GPUs give a block, less 3 KB of static arrays.
 _MAX_SHARED_BYTES = 96 * 1024
-# As in decode.cu and tiled.cu.
-_MAX_WARPS = 16
-_NARROW_TILE, _WIDE_TILE = 32, 128
-_MAX_UNSORTED_SLOTS = 2048
+# As in decode.cu and schedule.cuh.
+_MAX_WARPS, _MAX_STAGES = 16, 6
+_NARROW_SLOTS = 32
 
 # The rest were measured on an H200.
 _MAX_DECODE_SLOTS = 16
-_MAX_DECODE_STRIPS = 6  # In a block of gate and up.
+# In a block of gate and up. Its warps leave registers for a block of down.
+_MAX_DECODE_STRIPS, _FIRST_WARPS = 6, 12
 # The rows for each expert, on average, above which wide tiles are faster.
-_MAX_NARROW_ROWS = 40
+_MAX_NARROW_ROWS = 64
 # Above this many rows, `prepare` has blocks enough, and each is smaller.
 _FEW_ROWS = 512
 
@@ -35,6 +35,7 @@ class _Block(NamedTuple):
     teams: int
     team_warps: int
     splits: int
+    stages: int
 
 
 def declines(weights: Weights, x: Tensor) -> str | None:
@@ -74,19 +75,28 @@ def _decode_blocks(weights: Weights, ids: Tensor) -> tuple[_Block, _Block] | Non
     """The blocks of decode.cu's two launches, or None where tiled.cu is the better choice."""
     (tokens, top_k), device = ids.shape, ids.get_device()
     slots, processors = tokens * top_k, _processors(device)
-    # It reads an expert again for each of its slots.
-    if slots > _MAX_DECODE_SLOTS or (tokens > 1 and 4 * slots > weights.num_experts):
-        return None
     gate_up, down = weights.gate_up, weights.down
-    # More blocks would each round the input again, and tiled.cu would have enough.
-    if tokens * down.strips > processors:
+    # With half as many bytes to read, a 4-bit layer gains more from having only two launches.
+    rounds = 1 if gate_up.format in (FP8, "int8") else 2
+    # It reads an expert again for each of its slots.
+    if slots > rounds * _MAX_DECODE_SLOTS or (tokens > 1 and 4 * slots > weights.num_experts):
         return None
-    for m, records in (gate_up, 1), (down, top_k):
-        if records * sum(row_sizes(m.format, m.columns, device)) > _MAX_SHARED_BYTES:
-            return None
+    # More blocks would each round the input again, and tiled.cu would have enough.
+    if tokens * down.strips > rounds * processors or top_k > _MAX_WARPS:
+        return None
+
+    def block(m: Matrix, teams: int, warps: int, records: int, splits: int) -> _Block | None:
+        sizes, team_warps = row_sizes(m.format, m.columns, device), warps // teams
+        room = _MAX_SHARED_BYTES - records * (sizes.record + sizes.work)
+        needed = -(-m.depth // (DEPTH_STEP * team_warps * splits))
+        stages = min(_MAX_STAGES, needed, room // (teams * team_warps * sizes.stage))
+        return _Block(teams, team_warps, splits, stages) if stages >= min(2, needed) else None
+
     teams = min(_MAX_DECODE_STRIPS, -(-slots * gate_up.strips // processors))
-    splits = 2 if 2 * tokens * down.strips <= processors else 1
-    return _Block(teams, _MAX_WARPS // teams, 1), _Block(top_k, _MAX_WARPS // top_k, splits)
+    can_split = 2 * tokens * down.strips <= processors and down.depth % (2 * DEPTH_STEP) == 0
+    first = block(gate_up, teams, _FIRST_WARPS, 1, 1)
+    second = block(down, top_k, _MAX_WARPS, top_k, 2 if can_split else 1)
+    return (first, second) if first and second else None
 
 
 def _decode(
@@ -106,12 +116,24 @@ def _decode(
         )  # fmt: skip
 
 
+def _new_schedule(ids: Tensor, experts: int) -> Tensor:
+    """Room for a `Schedule` of schedule.cuh."""
+    slots = ids.numel()
+    tiles = min(slots, experts + slots // _NARROW_SLOTS)
+    return ids.new_empty(2 + tiles * (2 + _NARROW_SLOTS) + slots, dtype=torch.int32)
+
+
 def _tiled(weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, out: Tensor) -> None:
     (tokens, top_k), experts, device = ids.shape, weights.num_experts, x.get_device()
     slots = tokens * top_k
-    is_wide = slots > _MAX_NARROW_ROWS * experts
-    table = sort(ids, experts).table if is_wide or slots > _MAX_UNSORTED_SLOTS else None
+    # The schedule of narrow tiles is made with a count for each expert in shared memory.
+    is_wide = slots > _MAX_NARROW_ROWS * experts or 4 * experts >= _MAX_SHARED_BYTES
+    table = sort(ids, experts).table if is_wide else _new_schedule(ids, experts)
     routing = {"id_bytes": ids.itemsize, "experts": experts}
+    # With narrow tiles, a slot's progress counts its strips of gate and up.
+    ready = 0 if is_wide else weights.gate_up.strips
+    # The kernels overlap, so none may get memory that an earlier one has used.
+    in_use: list[Tensor] = []
 
     def multiply(m: Matrix, rows: Tensor, is_first: bool) -> Tensor:
         by_fp8 = is_wide and m.format == FP8 and _library.has_fp8_mma(device)
@@ -119,19 +141,21 @@ def _tiled(weights: Weights, x: Tensor, ids: Tensor, routing_weights: Tensor, ou
         size = row_sizes(format, m.columns, device).record
         records = rows.new_empty(len(rows), size, dtype=torch.uint8)
         chunks = 1 if len(rows) <= _FEW_ROWS else 3
+        in_use.extend((rows, records))
         LIBRARY.call(
-            "prepare", device, input=rows.data_ptr(), expert_ids=0 if is_first else ids.data_ptr(),
-            records=records.data_ptr(), dtype=DTYPE_CODES[rows.dtype], format=FORMAT_CODES[format],
-            rows=len(rows), columns=m.columns, stride=rows.shape[1], **routing,
-            threads=32 * min(16, -(-m.depth // (256 * chunks))),
+            "prepare", device, input=rows.data_ptr(), expert_ids=ids.data_ptr(),
+            records=records.data_ptr(), table=0 if is_wide else table.data_ptr(),
+            dtype=DTYPE_CODES[rows.dtype], format=FORMAT_CODES[format], is_first=is_first,
+            rows=len(rows), columns=m.columns, stride=rows.shape[1], slots=slots, **routing,
+            threads=32 * min(16, -(-m.depth // (256 * chunks))), ready=ready,
         )  # fmt: skip
         product = rows.new_empty(slots, _outputs(m), dtype=torch.bfloat16)
         LIBRARY.call(
             "tiled", device, matrix=matrix_bytes(m, format), records=records.data_ptr(),
-            expert_ids=ids.data_ptr(), table=address(table), output=product.data_ptr(),
-            is_activated=is_first, slots=slots, slots_per_record=top_k if is_first else 1,
-            tile_tokens=_WIDE_TILE if is_wide else _NARROW_TILE,
-            **routing, **activation_fields(weights.activation),
+            expert_ids=ids.data_ptr(), table=table.data_ptr(), output=product.data_ptr(),
+            is_first=is_first, is_wide=is_wide, slots=slots, **routing,
+            slots_per_record=top_k if is_first else 1, ready=ready and ready + 1,
+            **activation_fields(weights.activation),
         )  # fmt: skip
         return product
 

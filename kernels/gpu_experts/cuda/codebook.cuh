@@ -42,7 +42,9 @@ __device__ __forceinline__ uint2 look_up_7_bits(uint4 table, uint32_t nibbles) {
     return permute(table.x, table.y, low) + permute(table.z, table.w, high);
   };
   const uint32_t flipped = nibbles ^ 0x88888888;
-  return {four(nibbles, flipped), four(nibbles >> 16, flipped >> 16)};
+  // A dot product shifts on the multiplier's pipe, since the permutations fill the other one.
+  const auto top = [](uint32_t word) { return __dp2a_lo(word, 0x100u, 0u); };
+  return {four(nibbles, flipped), four(top(nibbles), top(flipped))};
 }
 
 // The same for a table of any bytes.

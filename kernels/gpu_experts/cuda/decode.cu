@@ -1,14 +1,15 @@
 // The layer for a token or two, as two launches of one kernel, with no sort and no other pass.
 //
-// A team of warps has one strip of one slot. It asks for its first weights, helps to round the
-// input while they come, and splits the steps among its lanes. For gate and up, a block's teams
-// have neighbouring strips and share a record. For down they have the same strip of each of a
-// token's slots, and the block sums them. Instructions limit both more than memory does, so there
-// is about one block for each multiprocessor, and no record is made more often than that.
+// A team of warps has one strip of one slot. Each warp starts to copy its weights to a ring of its
+// own, helps to round the input while they come, and multiplies its share of the steps. For gate
+// and up, a block's teams have neighbouring strips and share a record. For down they have the same
+// strip of each of a token's slots, and the block sums them. Instructions limit both more than
+// memory does, so there is about one block for each multiprocessor, and no record is made more
+// often than that.
 //
 // For down, a block may take half a strip, so that there are blocks enough for the whole GPU. The
 // two halves of a warp then work on different steps. Each gives the mma four columns of its own
-// step's token, and keeps the sums of its rows with those.
+// step's token, and keeps the sums of its rows with those. That needs an even number of steps.
 
 #include "kernels/gpu_experts/cuda/gate.cuh"
 #include "kernels/gpu_experts/cuda/tokens.cuh"
@@ -17,8 +18,8 @@ namespace moekit::gpu_experts {
 namespace {
 
 constexpr int kMaxWarps = 16;
-// Loads in flight need their room in L1.
-constexpr int kSharedPercent = 44;
+// As in _mma.py.
+constexpr int kMaxStages = 6;
 
 struct DecodeCall {
   Matrix matrix;
@@ -28,7 +29,7 @@ struct DecodeCall {
   void* output;   // [slots, stride] for gate and up, and [tokens, rows] for down
   Dtype input_dtype, weights_dtype, output_dtype;
   Activation activation;
-  int id_bytes, tokens, top_k, experts, stride, teams, team_warps, splits;
+  int id_bytes, tokens, top_k, experts, stride, teams, team_warps, splits, stages;
   float scale, gate_limit, up_limit, up_offset, gate_cap, up_cap;
 
   void run(int, cudaStream_t stream) const;
@@ -39,11 +40,22 @@ struct Decode : DecodeCall {
   Gate gate;
 };
 
+// The instruction takes only a constant.
+template <int kLeast = 1, int kMost = kMaxStages>
+__device__ __forceinline__ void wait_for_oldest_of(int commits) {
+  if constexpr (kLeast == kMost) {
+    wait_for_commits<kLeast - 1>();
+  } else if (constexpr int kMiddle = (kLeast + kMost) / 2; commits <= kMiddle) {
+    wait_for_oldest_of<kLeast, kMiddle>(commits);
+  } else {
+    wait_for_oldest_of<kMiddle + 1, kMost>(commits);
+  }
+}
+
+// With this few registers, a block of down fits beside one of gate and up.
 template <typename F>
-__global__ void __maxnreg__(128) decode_kernel(const Decode p) {
-  // The steps that a lane has in flight.
-  constexpr int kAhead = F::kHasExtras || F::kLoads == 4 ? 3 : 4;
-  extern __shared__ uint4 shared[];
+__global__ void __maxnreg__(72) decode_kernel(const Decode p) {
+  extern __shared__ __align__(128) uint8_t shared[];
   __shared__ Codebook book;
   __shared__ float partial[kMaxWarps][kWarp];
   const Strips& m = p.m;
@@ -58,7 +70,8 @@ __global__ void __maxnreg__(128) decode_kernel(const Decode p) {
   const bool is_split = p.splits == 2;
   const int strip = is_down ? blockIdx.x >> is_split : blockIdx.x * p.teams + member;
   const int rows = kStripRows >> is_split, first_row = (blockIdx.x & is_split) * rows;
-  const int quad = (first_row + (lane & (rows - 1))) / kQuadRows;
+  const auto quad_of = [&](int lane) { return (first_row + (lane & (rows - 1))) / kQuadRows; };
+  const int quad = quad_of(lane);
   const int first_step = team_warp << is_split, own_step = lane >= rows;
   const int stride = p.team_warps << is_split;
   InputRow row{p.input + (is_down ? slot * p.stride : token_index * m.columns), m.columns,
@@ -74,31 +87,56 @@ __global__ void __maxnreg__(128) decode_kernel(const Decode p) {
   const int expert = is_routed ? id : 0, steps = has_work ? m.steps : 0;
   if (!is_routed) row.columns = 0;
 
-  const Cursor<F> cursor(m, expert, min(strip, m.strips - 1), quad, part);
-  const auto load = [&](WeightStep<F>& to, int step) {
-    if (step >= steps) return;
-#pragma unroll
-    for (int i = 0; i < F::kLoads; ++i) {
-      to.pieces[i] = __ldcs(reinterpret_cast<const uint4*>(cursor.piece(step, i)));
-    }
-    to.head = F::read_head(cursor.head(step), cursor.extras(m, step), quad, part);
-  };
+  // Neighbouring lanes copy neighbouring bytes, so each copies for another.
+  const int reader = F::kByRows ? lane : lane % kQuads * 4 + lane / kQuads;
+  const int real_strip = min(strip, m.strips - 1);
+  const Cursor<F> cursor(m, expert, real_strip, quad_of(reader), reader % 4);
   // In the end, the lane has this row of the strip.
   const int own_row = quad * kQuadRows + part;
   const bool is_first = first_step + own_step == 0;
-  WeightStep<F> ahead[kAhead] = {};
-#pragma unroll
-  for (int i = 0; i < kAhead; ++i) load(ahead[i], first_step + own_step + i * stride);
-  const float bias = has_work && is_first ? m.bias_of(expert, strip, own_row) : 0.0f;
   float row_scale = 1.0f;
   if constexpr (F::kRounding == Rounding::kRotated)
     row_scale = read<float>(cursor.strip + own_row * 4);
+
+  const int ring_bytes = p.stages * kWarpStageBytes<F>;
+  const uint8_t* ring = shared + warp * ring_bytes;
+  const int head_place = F::kLoads * kPieceBytes + own_step * kHeadAndExtras<F>;
+  const int head_byte = (lane & (rows - 1)) * (F::kByRows ? 1 : 16);
+  const bool is_extra = F::kHasExtras && head_byte >= F::kHeadBytes;
+  const Cursor<F> own_rows(m, expert, real_strip, quad, 0);
+  const uint8_t* heads = pinned((is_extra ? own_rows.extras(m, 0) : own_rows.head(0)) +
+                                (F::kByRows ? 0 : head_byte % 128));
+  int next = first_step;
+  const auto copy_next = [&](int stage) {
+    if (next < steps) {
+      const uint32_t start = ptx::shared_address(ring) + stage;
+      const LaneAddress to(start + piece_place<F>(reader / 4, reader % 4));
+      const uint32_t step = next + (reader >= rows), own = next + own_step;
+#pragma unroll
+      for (int i = 0; i < F::kLoads; ++i) {
+        copy_once_if(cursor.has_piece(i), to, i * kPieceBytes, cursor.piece(step, i));
+      }
+      if constexpr (F::kByRows) {
+        copy_4_if(part == 0, start + head_place + head_byte, heads + own / 2 * sizeof(float));
+      } else if constexpr (F::kHeadBytes > 0) {
+        const uint32_t offset =
+            is_extra ? (own >> m.extras_shift) * m.extras_stride : own * F::kHeadBytes;
+        copy_16_if(head_byte < kHeadAndExtras<F>, start + head_place + head_byte, heads + offset);
+      }
+    }
+    commit_copies();
+    next += stride;
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < ring_bytes; stage += kWarpStageBytes<F>) copy_next(stage);
+  const float bias = has_work && is_first ? m.bias_of(expert, strip, own_row) : 0.0f;
   const float factor = is_down ? Floats{p.weights, p.weights_dtype}[slot] : 1.0f;
 
-  const int team_bytes = record_bytes<F>(m.depth) + work_bytes<F>(m.depth);
-  uint8_t* record = reinterpret_cast<uint8_t*>(shared) + (is_down ? member * team_bytes : 0);
+  uint8_t* record = shared + p.teams * p.team_warps * ring_bytes;
+  if (is_down) record += member * (record_bytes<F>(m.depth) + work_bytes<F>(m.depth));
   if constexpr (F::kRounding == Rounding::kRotated) {
-    wait_for_commits<0>();
+    // The codebook was copied before any stage.
+    if (warp == 0) wait_for_oldest_of<2, kMaxStages + 1>(p.stages + 1);
     __syncthreads();
   }
   if (is_down) {
@@ -110,26 +148,29 @@ __global__ void __maxnreg__(128) decode_kernel(const Decode p) {
 
   const uint8_t* scales = record + m.depth * F::kValueBytes;
   typename F::Sum sums[8] = {};
+  const uint8_t* pieces = ring + piece_place<F>(lane / 4, part);
+  const uint8_t* head = ring + head_place + (F::kByRows ? head_byte - part : 0);
+  const uint8_t* values = record + own_step * F::kValueBytes * kRunBytes + part * 16;
 #pragma unroll 1
-  for (int first = first_step; first < steps; first += kAhead * stride) {
+  for (int step = first_step, stage = 0; step < steps; step += stride) {
+    wait_for_oldest_of(p.stages);
+    __syncwarp();
+    WeightStep<F> bytes;
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      if (first + i * stride >= steps) break;
-      const int step = first + i * stride + own_step;
-      TokenStep<F> token{};
-      if (step < steps) {
+    for (int i = 0; i < F::kLoads; ++i)
+      bytes.pieces[i] = read<uint4>(pieces + stage + i * kPieceBytes);
+    bytes.head = F::read_head(head + stage, head + stage + F::kHeadBytes, quad, part);
+    TokenStep<F> token{};
 #pragma unroll
-        for (int run = 0; run < F::kValueBytes; ++run) {
-          token.values[run] =
-              read<uint4>(record + (step * F::kValueBytes + run) * kRunBytes + part * 16);
-        }
-        if constexpr (F::kRounding == Rounding::kGroups) {
-          token.groups[0] = read<float4>(scales + step * 16);
-        }
-      }
-      F::multiply(F::decode(ahead[i], m, book, quad), token, sums);
-      load(ahead[i], step + kAhead * stride);
+    for (int run = 0; run < F::kValueBytes; ++run) {
+      token.values[run] = read<uint4>(values + (step * F::kValueBytes + run) * kRunBytes);
     }
+    if constexpr (F::kRounding == Rounding::kGroups)
+      token.groups[0] = read<float4>(scales + (step + own_step) * 16);
+    F::multiply(F::decode(bytes, m, book, quad), token, sums);
+    __syncwarp();
+    copy_next(stage);
+    stage = stage + kWarpStageBytes<F> == ring_bytes ? 0 : stage + kWarpStageBytes<F>;
   }
 
   // Of a quad's lanes, this one has a column from the same half of the warp.
@@ -167,6 +208,7 @@ __global__ void __maxnreg__(128) decode_kernel(const Decode p) {
 
 void DecodeCall::run(int, cudaStream_t stream) const {
   if (teams * team_warps > kMaxWarps) throw std::runtime_error("a block has too many warps");
+  if (stages > kMaxStages) throw std::runtime_error("a ring has too many stages");
   const Strips m(matrix);
   const Gate gate{activation, {scale, gate_limit, up_limit, up_offset, gate_cap, up_cap}};
   const dim3 blocks =
@@ -174,9 +216,9 @@ void DecodeCall::run(int, cudaStream_t stream) const {
   with_format(m.format, [&](auto tag) {
     using F = std::conditional_t<decltype(tag)::kByRows, Fp8, decltype(tag)>;
     const int team_bytes = record_bytes<F>(m.depth) + work_bytes<F>(m.depth);
+    const int ring_bytes = teams * team_warps * stages * kWarpStageBytes<F>;
     launch_early(decode_kernel<F>, blocks, dim3(team_warps * kWarp, teams),
-                 (weights ? teams : 1) * team_bytes, stream, Decode{*this, m, gate},
-                 kSharedPercent);
+                 ring_bytes + (weights ? teams : 1) * team_bytes, stream, Decode{*this, m, gate});
   });
 }
 
@@ -184,7 +226,7 @@ void DecodeCall::run(int, cudaStream_t stream) const {
 
 MOEKIT_EXPORT_EXPANDED(decode, DecodeCall, MOEKIT_MATRIX_FIELDS(matrix), input, expert_ids, weights,
                        output, input_dtype, weights_dtype, output_dtype, activation, id_bytes,
-                       tokens, top_k, experts, stride, teams, team_warps, splits, scale, gate_limit,
-                       up_limit, up_offset, gate_cap, up_cap)
+                       tokens, top_k, experts, stride, teams, team_warps, splits, stages, scale,
+                       gate_limit, up_limit, up_offset, gate_cap, up_cap)
 
 }  // namespace moekit::gpu_experts

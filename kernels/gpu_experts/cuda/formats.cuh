@@ -384,6 +384,10 @@ struct Fp8ByFp8 : Fp8 {
   }
 };
 
+// A stage of a warp of decode.cu has a step's pieces, and then a head for each half of the warp.
+template <typename F>
+constexpr int kWarpStageBytes = F::kLoads * kPieceBytes + 2 * kHeadAndExtras<F>;
+
 // Calls `body` with a value of the struct above that reads `format`.
 template <typename Body>
 void with_format(int format, Body body) {

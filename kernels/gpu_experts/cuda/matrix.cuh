@@ -65,6 +65,10 @@ struct Strips : Matrix {
     return data + (int64_t{expert} * strips + index) * strip_bytes;
   }
 
+  __device__ int64_t expert_bytes() const {
+    return format < 0 ? int64_t{rows} * parts * depth : int64_t{strips} * strip_bytes;
+  }
+
   // The part, and the row within it, of a strip's row. Padding repeats the last row.
   __device__ int2 locate(int strip, int row) const {
     if (parts == 1) return {0, min(strip * kStripRows + row, rows - 1)};
@@ -88,6 +92,7 @@ struct Cursor {
       : strip(pinned(m.strip(expert, index))),
         first(pinned(strip + m.lines + part * kLineBytes + quad * 16)) {}
 
+  __device__ bool has_piece(int) const { return true; }
   __device__ const uint8_t* piece(int step, int i) const {
     return first + (int64_t{step} * F::kLoads + i) * (4 * kLineBytes);
   }
@@ -104,19 +109,20 @@ template <typename F>
 struct Cursor<F, true> {
   const uint8_t* first;
   const float* scales;
-  uint32_t offsets[kQuadRows];
+  int depth, rows_left;
 
   __device__ Cursor(const Strips& m, int expert, int index, int quad, int part) {
     const int2 at = m.locate(index, quad * kQuadRows);
     const int64_t matrix = int64_t{expert} * m.parts + at.x;
     first = pinned(m.data + (matrix * m.rows + at.y) * m.depth + part * 16);
     scales = m.scales + (matrix * ceil_div(m.rows, kFp8Block) + at.y / kFp8Block) * (m.steps / 2);
-#pragma unroll
-    for (int i = 0; i < kQuadRows; ++i) offsets[i] = min(i, m.rows - 1 - at.y) * m.depth;
+    depth = m.depth, rows_left = m.rows - at.y;
   }
 
+  // The rows past the matrix's last are not read, and nothing uses their sums.
+  __device__ bool has_piece(int i) const { return i < rows_left; }
   __device__ const uint8_t* piece(int step, int i) const {
-    return first + offsets[i] + int64_t{step} * kDepthStep;
+    return first + uint32_t(i * depth + step * kDepthStep);
   }
   __device__ const uint8_t* head(int step) const {
     return reinterpret_cast<const uint8_t*>(scales + (step >> 1));

@@ -15,41 +15,54 @@ struct Team {
   int thread, threads;
 };
 
+// The `count` values at an address that may not be aligned, and then zeros.
+static __device__ __noinline__ uint4 load_ragged(const uint16_t* from, int count) {
+  uint4 bits{};
+#pragma unroll 1
+  for (int i = min(count, kChunk) - 1; i >= 0; --i) {
+    bits = {bits.x << 16 | from[i], __funnelshift_l(bits.x, bits.y, 16),
+            __funnelshift_l(bits.y, bits.z, 16), __funnelshift_l(bits.z, bits.w, 16)};
+  }
+  return bits;
+}
+
 struct InputRow {
   const uint16_t* data;
   int columns;
   Dtype dtype;
-  bool is_started = false;
-  uint4 first{};
+  uint4 first{}, second{};
 
-  // Asks for the thread's first chunk early. Loads return in order, so it should not follow
-  // weights.
-  __device__ __forceinline__ void start(Team team) { first = load(team.thread), is_started = true; }
+  // Asks for the thread's first two chunks, and must come before `for_each`. Loads return in order,
+  // so it should not follow those of weights.
+  __device__ __forceinline__ void start(Team team) {
+    first = load(team.thread), second = load(team.thread + team.threads);
+  }
 
   // Values past the row's end are zero.
   __device__ __forceinline__ uint4 load(int chunk) const {
     const uint16_t* from = data + chunk * kChunk;
     const int count = columns - chunk * kChunk;
-    if (count >= kChunk && reinterpret_cast<uintptr_t>(data) % 16 == 0) {
-      return *reinterpret_cast<const uint4*>(from);
-    }
-    uint4 bits{};
-#pragma unroll 1
-    for (int i = min(count, kChunk) - 1; i >= 0; --i) {
-      bits = {bits.x << 16 | from[i], __funnelshift_l(bits.x, bits.y, 16),
-              __funnelshift_l(bits.y, bits.z, 16), __funnelshift_l(bits.z, bits.w, 16)};
-    }
-    return bits;
+    const bool is_ragged = (uint32_t(reinterpret_cast<uintptr_t>(data)) | 2 * columns) % 16;
+    if (__builtin_expect(is_ragged, false)) return load_ragged(from, count);
+    return count > 0 ? *reinterpret_cast<const uint4*>(from) : uint4{};
   }
 
-  // Calls `body(chunk, values)` in whole warps, so some lanes get chunks from `chunks` on.
+  // Calls `body(chunk, bits)` in whole warps, so some lanes get chunks from `chunks` on.
+  template <typename Body>
+  __device__ __forceinline__ void for_each_stored(Team team, int chunks, Body body) const {
+    uint4 bits = first, next = second;
+#pragma unroll 1
+    for (int chunk = team.thread; (chunk & -kWarp) < chunks; chunk += team.threads) {
+      const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+      body(chunk, words);
+      bits = next, next = load(chunk + 2 * team.threads);
+    }
+  }
+
+  // The same, with the chunk's values as floats.
   template <typename Body>
   __device__ __forceinline__ void for_each(Team team, int chunks, Body body) const {
-    uint4 bits = is_started ? first : load(team.thread);
-#pragma unroll 1
-    for (int chunk = team.thread; chunk - team.thread % kWarp < chunks; chunk += team.threads) {
-      const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-      bits = load(chunk + team.threads);
+    for_each_stored(team, chunks, [&](int chunk, const uint32_t (&words)[4]) {
       Chunk values;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -58,7 +71,7 @@ struct InputRow {
         values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
       }
       body(chunk, values);
-    }
+    });
   }
 };
 
@@ -80,11 +93,27 @@ struct SharedRow {
   }
 };
 
-// Multiplies by `factor`, negates where `signs` has a bit, and applies the Hadamard butterflies.
-template <int kCount>
-__device__ __forceinline__ void butterflies(float (&v)[kCount], uint32_t signs, float factor) {
+// The bits of the larger magnitude, or of a NaN. Compared as integers, a NaN's are the largest.
+__device__ __forceinline__ uint32_t larger_bits(float value, uint32_t bits) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(fabsf(value)), "f"(__uint_as_float(bits)));
+  return __float_as_uint(larger);
+}
+
+__device__ __forceinline__ uint32_t largest_bits(const Chunk& values, uint32_t bits = 0) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) v[i] *= signs >> i & 1 ? -factor : factor;
+  for (const float value : values) bits = larger_bits(value, bits);
+  return bits;
+}
+
+// Mixes kCount values that are `gap` apart, after multiplying each by `factor(i)`. The first
+// `finished` of them change no more, and count towards `largest`.
+template <int kCount, typename Factor>
+__device__ __forceinline__ void mix_set(float* values, int gap, int finished, uint32_t& largest,
+                                        Factor factor) {
+  float v[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) v[i] = values[i * gap] * factor(i);
 #pragma unroll
   for (int distance = 1; distance < kCount; distance *= 2) {
 #pragma unroll
@@ -95,60 +124,140 @@ __device__ __forceinline__ void butterflies(float (&v)[kCount], uint32_t signs, 
       v[i + distance] = difference;
     }
   }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    values[i * gap] = v[i];
+    if (i < finished) largest = larger_bits(v[i], largest);
+  }
 }
 
-// Mixes sets of kCount steps that are `distance` apart. The first pass also applies the signs.
+// The rotation's first 8 signs, as constants, which cost no instructions.
+constexpr uint32_t kFirstSigns = make_codebook().negated[0];
+
+// With fewer than 16 steps, a thread can take a column through both windows.
+template <int kWindow>
+__device__ __forceinline__ void mix_columns(float* row, int steps, Team team, uint32_t& largest) {
+  constexpr float kNorm = kWindow == 2 ? 0.70710678f : kWindow == 4 ? 0.5f : 0.35355339f;
+  const auto factor = [](int i) { return kFirstSigns >> i & 1 ? -kNorm : kNorm; };
+  const int rest = steps - kWindow;
+#pragma unroll 1
+  for (int column = team.thread; column < kDepthStep; column += team.threads) {
+    if (rest > 0) mix_set<kWindow>(row + column, kDepthStep, rest, largest, factor);
+    mix_set<kWindow>(row + rest * kDepthStep + column, kDepthStep, kWindow, largest, factor);
+  }
+}
+
+// A later pass over a longer window mixes sets of kCount steps, 2^shift values apart. The window's
+// values before `finished` change no more.
 template <int kCount>
-__device__ __forceinline__ void mix_steps(float* window, int steps, int distance,
-                                          const Codebook& book, Team team) {
-  const int gap = distance * kDepthStep;
-  const float factor = distance == 1 ? rsqrtf(steps) : 1.0f;
+__device__ __forceinline__ void mix_pass(float* window, int steps, int shift, int finished,
+                                         Team team, uint32_t& largest) {
+  const int gap = 1 << shift;
 #pragma unroll 1
   for (int set = team.thread; set < steps * (kDepthStep / kCount); set += team.threads) {
-    const int start = (set & -gap) * kCount;
-    float* values = window + start + (set & (gap - 1));
-    float v[kCount];
+    const int first = (set & -gap) * kCount + (set & (gap - 1));
+    mix_set<kCount>(window + first, gap, (finished - first + gap - 1) >> shift, largest,
+                    [](int) { return 1.0f; });
+  }
+}
+
+// Mixes a window of 16 steps or more. Each pass follows a barrier.
+__device__ __forceinline__ void mix_window(float* window, int steps, int finished,
+                                           const Codebook& book, Team team, uint32_t& largest) {
+  const float norm = rsqrtf(steps);
+  __syncthreads();
+#pragma unroll 1
+  for (uint32_t set = team.thread; set < steps * (kDepthStep / 8); set += team.threads) {
+    const uint32_t step = set / kDepthStep * 8, signs = book.signs(step);
+    mix_set<8>(window + step * kDepthStep + set % kDepthStep, kDepthStep, 0, largest,
+               [&](int i) { return signs >> i & 1 ? -norm : norm; });
+  }
+#pragma unroll 1
+  for (int left = steps / 8, shift = 9; left > 1; left /= 8, shift += 3) {
+    __syncthreads();
+    if (left == 2) {
+      mix_pass<2>(window, steps, shift, finished, team, largest);
+    } else if (left == 4) {
+      mix_pass<4>(window, steps, shift, finished, team, largest);
+    } else {
+      mix_pass<8>(window, steps, shift, left == 8 ? finished : 0, team, largest);
+    }
+  }
+}
+
+// Applies the signs to a warp's four steps, and mixes the values of each. As an mma's left operand,
+// a step is four rows of 16, which a Hadamard matrix multiplies. Two butterflies then mix the rows.
+struct StepMixer {
+  static constexpr uint32_t kSignBits = 0x80008000;
+  bool is_half;
+  uint32_t entries;  // Two of the matrix's. The lane's others differ from them only in sign.
+
+  __device__ __forceinline__ StepMixer(Dtype dtype, bool is_negated)
+      : is_half(dtype == Dtype::kFloat16) {
+    const uint32_t lane = threadIdx.x % kWarp, column = lane / 4, row = lane % 4 * 2;
+    entries = is_half ? pack<half>(0.125f, 0.125f) : pack<nv_bfloat16>(0.125f, 0.125f);
+    entries ^= (__popc(row & column) % 2 != is_negated ? kSignBits : 0) ^ column << 31;
+  }
+
+  __device__ __forceinline__ void mix(const uint32_t (&words)[4], uint32_t signs, Chunk& v) const {
+    uint32_t a[4];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) v[i] = values[i * gap];
-    butterflies(v, distance == 1 ? book.signs(start / kDepthStep) : 0, factor);
+    for (int i = 0; i < 4; ++i) a[i] = words[i] ^ (signs * 0x8001 << (15 - 2 * i) & kSignBits);
+    float d[kChunk] = {};
+    if (is_half) {
+      mma(d, a, entries, entries), mma(d + 4, a, entries, entries ^ kSignBits);
+    } else {
+      mma_bf16(d, a, entries, entries), mma_bf16(d + 4, a, entries, entries ^ kSignBits);
+    }
+    const float sign = threadIdx.x & 4 ? -1.0f : 1.0f;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i * gap] = v[i];
+    for (int i = 0; i < kChunk; ++i) {
+      const float own = i & 2 ? d[i - 2] - d[i] : d[i] + d[i + 2];
+      v[i] = fmaf(own, sign, __shfl_xor_sync(kAllLanes, own, 4));
+    }
+  }
+};
+
+// Takes a row that has been started, and returns the `largest_bits` of the thread's part. After a
+// barrier, any thread may read `rotated`.
+__device__ __forceinline__ uint32_t rotate_part(InputRow row, int depth, const Codebook& book,
+                                                Team team, SharedRow rotated) {
+  const int steps = uint32_t(depth) / kDepthStep, chunks = steps * kStepChunks;
+  // A window of one step has nothing to mix, but it has a sign.
+  const StepMixer mixer(row.dtype, steps == 1 && kFirstSigns & 1);
+  uint32_t largest = 0;
+  row.for_each_stored(team, chunks, [&](int chunk, const uint32_t (&words)[4]) {
+    Chunk v;
+    mixer.mix(words, book.signs(chunk * kChunk), v);
+    if (chunk < chunks) rotated.write(chunk, v);
+    if (__builtin_expect(steps == 1, false)) largest = largest_bits(v, largest);
+  });
+  if (steps < 16) {
+    __syncthreads();
+    if (steps >= 8) {
+      mix_columns<8>(rotated.data, steps, team, largest);
+    } else if (steps >= 4) {
+      mix_columns<4>(rotated.data, steps, team, largest);
+    } else if (steps >= 2) {
+      mix_columns<2>(rotated.data, steps, team, largest);
+    }
+    return largest;
+  }
+  const int window = 1 << (31 - __clz(steps)), rest = steps - window;
+#pragma unroll 1
+  for (int first = 0;; first = rest) {
+    const int finished = (first == rest ? window : rest) * kDepthStep;
+    mix_window(rotated.data + first * kDepthStep, window, finished, book, team, largest);
+    if (first == rest) return largest;
   }
 }
 
 // Ends with a barrier, after which any thread may read `rotated`.
 __device__ __forceinline__ void rotate(InputRow row, int depth, const Codebook& book, Team team,
                                        SharedRow rotated) {
-  const int steps = depth / kDepthStep, window = 1 << (31 - __clz(steps));
-  // A window of one step has nothing to mix, but it has a sign.
-  const float norm = steps == 1 && book.signs(0) & 1 ? -0.125f : 0.125f;
-  row.for_each(team, depth / kChunk, [&](int chunk, Chunk& v) {
-    butterflies(v, book.signs(chunk * kChunk), norm);
-#pragma unroll
-    for (int distance = 1; distance < kStepChunks; distance *= 2) {
-      const float sign = chunk & distance ? -1.0f : 1.0f;
-#pragma unroll
-      for (float& own : v) own = fmaf(own, sign, __shfl_xor_sync(kAllLanes, own, distance));
-    }
-    if (chunk < depth / kChunk) rotated.write(chunk, v);
-  });
+  row.start(team);
+  rotate_part(row, depth, book, team, rotated);
   __syncthreads();
-#pragma unroll 1
-  for (int first = 0;; first = steps - window) {
-    float* values = rotated.data + first * kDepthStep;
-#pragma unroll 1
-    for (int distance = 1; distance < window; distance *= 8) {
-      if (window == 2 * distance) {
-        mix_steps<2>(values, window, distance, book, team);
-      } else if (window == 4 * distance) {
-        mix_steps<4>(values, window, distance, book, team);
-      } else {
-        mix_steps<8>(values, window, distance, book, team);
-      }
-      __syncthreads();
-    }
-    if (first + window == steps) return;
-  }
 }
 
 }  // namespace moekit::gpu_experts

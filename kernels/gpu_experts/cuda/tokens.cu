@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/gpu_experts/cuda/schedule.cuh"
 #include "kernels/gpu_experts/cuda/tokens.cuh"
 
 namespace moekit::gpu_experts {
@@ -13,48 +14,68 @@ constexpr int kCombineThreads = 128;
 constexpr int kBatch = 8;
 
 struct PrepareCall {
-  const uint16_t* input;   // [rows, stride]
-  const void* expert_ids;  // If the rows are slots, those of no expert are left out. Else null.
+  const uint16_t* input;  // [rows, stride]. The rows are tokens at first, and then slots.
+  const void* expert_ids;
   uint8_t* records;
+  int* table;  // The `Schedule` of narrow tiles, or null.
   Dtype dtype;
-  int format, rows, columns, stride, id_bytes, experts, threads;
+  int format, is_first, rows, columns, stride, id_bytes, slots, experts, threads;
+  int ready;  // The progress at which a slot's row is complete, or 0 if none is counted.
 
+  __host__ __device__ bool makes_schedule() const { return is_first && table; }
   void run(int, cudaStream_t stream) const;
 };
 
 struct Prepare : PrepareCall {
+  Schedule schedule;
   int depth, zero;
 };
 
-// A block for each row.
+// A block for each row, after one that may make the schedule. Slots of no expert are left out.
 template <typename F>
 __global__ void __launch_bounds__(kMaxPrepareThreads, 3) prepare_kernel(const Prepare p) {
   extern __shared__ uint4 work[];
   __shared__ Codebook book;
-  const int64_t index = blockIdx.x;
+  const int64_t index = int64_t{blockIdx.x} - p.makes_schedule();
   const Team team{int(threadIdx.x), int(blockDim.x)};
-  InputRow row{p.input + index * p.stride, p.columns, p.dtype};
-  if constexpr (F::kRounding == Rounding::kRotated) copy_codebook(book);
-  // The products read the routing before they wait, so the layer's first kernel holds them back.
-  if (!p.expert_ids) wait_for_previous_kernel();
+  const Ids ids{p.expert_ids, p.id_bytes, p.experts};
+  if (F::kRounding == Rounding::kRotated && index >= 0) copy_codebook(book);
+  // Later kernels read the routing before they wait, so the layer's first kernel holds them back.
+  if (p.is_first) wait_for_previous_kernel();
   allow_next_kernel();
-  const bool is_skipped =
-      p.expert_ids && Ids{p.expert_ids, p.id_bytes, p.experts}[index] == p.experts;
-  wait_for_previous_kernel();
-  if (is_skipped) return ptx::wait_for_copies();
-  row.start(team);
+  if (index < 0) return make_schedule(p.schedule, ids, reinterpret_cast<int*>(work));
+  if (p.is_first || ids[index] != p.experts) {
+    int* progress = p.ready && !p.is_first ? p.schedule.progress + index : nullptr;
+    if (progress) {
+      if (team.thread == 0) wait_for_count(progress, p.ready);
+      __syncthreads();
+    } else {
+      wait_for_previous_kernel();
+    }
+    InputRow row{p.input + index * p.stride, p.columns, p.dtype};
+    row.start(team);
+    ptx::wait_for_copies();
+    __syncthreads();
+    prepare<F>(row, p.depth, p.zero, book, team, reinterpret_cast<uint8_t*>(work),
+               p.records + index * record_bytes<F>(p.depth));
+    if (progress) {
+      __syncthreads();
+      if (team.thread == 0) count_up(progress);
+    }
+  }
   ptx::wait_for_copies();
-  __syncthreads();
-  prepare<F>(row, p.depth, p.zero, book, team, reinterpret_cast<uint8_t*>(work),
-             p.records + index * record_bytes<F>(p.depth));
+  end_after_previous_kernel();
 }
 
 void PrepareCall::run(int, cudaStream_t stream) const {
   const int depth = depth_of(format, columns);
+  const Schedule schedule = table ? Schedule(table, slots, experts) : Schedule{};
+  const int schedule_bytes = makes_schedule() ? (experts + 1) * sizeof(int) : 0;
   with_format(format, [&](auto tag) {
     using F = decltype(tag);
-    launch_early(prepare_kernel<F>, rows, threads, work_bytes<F>(depth), stream,
-                 Prepare{*this, depth, zero_of(format)});
+    launch_early(prepare_kernel<F>, rows + makes_schedule(), threads,
+                 std::max(work_bytes<F>(depth), schedule_bytes), stream,
+                 Prepare{*this, schedule, depth, zero_of(format)});
   });
 }
 
@@ -128,7 +149,7 @@ void CombineCall::run(int, cudaStream_t stream) const {
 // The bytes that a row needs, and the architecture of the code that the GPU runs. This loads a
 // kernel, which fails if the driver is too old or the library has no code for the GPU.
 struct SizesCall {
-  int format, columns, record, work, arch;
+  int format, columns, record, work, stage, arch;
 
   void run(int, cudaStream_t) {
     cudaFuncAttributes attributes;
@@ -136,6 +157,7 @@ struct SizesCall {
     arch = attributes.ptxVersion;
     with_format(format, [&](auto tag) {
       record = record_bytes<decltype(tag)>(depth_of(format, columns));
+      stage = kWarpStageBytes<decltype(tag)>;
       work = work_bytes<decltype(tag)>(depth_of(format, columns));
     });
   }
@@ -143,9 +165,9 @@ struct SizesCall {
 
 }  // namespace
 
-MOEKIT_EXPORT(sizes, SizesCall, format, columns, record, work, arch)
-MOEKIT_EXPORT(prepare, PrepareCall, input, expert_ids, records, dtype, format, rows, columns,
-              stride, id_bytes, experts, threads)
+MOEKIT_EXPORT(sizes, SizesCall, format, columns, record, work, stage, arch)
+MOEKIT_EXPORT(prepare, PrepareCall, input, expert_ids, records, table, dtype, format, is_first,
+              rows, columns, stride, id_bytes, slots, experts, threads, ready)
 MOEKIT_EXPORT(combine, CombineCall, rows, expert_ids, weights, out, dtype, weights_dtype, id_bytes,
               tokens, top_k, experts, columns, stride)
 

@@ -35,14 +35,7 @@ __device__ __forceinline__ float scaled(Sum sum, RowTrailer token) {
 // The shared memory that `prepare` needs for a row.
 template <typename F>
 __host__ __device__ constexpr int work_bytes(int depth) {
-  return (2 * kWarp + (F::kRounding == Rounding::kRotated ? depth : 0)) * sizeof(float);
-}
-
-// Magnitudes are compared as integers, among which a NaN is the largest.
-__device__ __forceinline__ uint32_t largest_bits(const Chunk& values, uint32_t bits = 0) {
-#pragma unroll
-  for (const float value : values) bits = max(bits, __float_as_uint(value) & 0x7fffffff);
-  return bits;
+  return (kWarp + (F::kRounding == Rounding::kRotated ? depth : 0)) * sizeof(float);
 }
 
 __device__ __forceinline__ uint32_t team_max(uint32_t bits, Team team, uint32_t* by_warp) {
@@ -98,7 +91,8 @@ __device__ __forceinline__ int add_bytes(uint2 bytes, int total) {
   return __dp4a(int(bytes.x), 0x01010101, __dp4a(int(bytes.y), 0x01010101, total));
 }
 
-// `book` and `work` are in shared memory. No barrier follows the writes to `record`.
+// `row` has been started, and `book` and `work` are in shared memory. No barrier follows the writes
+// to `record`.
 template <typename F>
 __device__ __forceinline__ void prepare(InputRow row, int depth, int zero, const Codebook& book,
                                         Team team, uint8_t* work, uint8_t* record) {
@@ -120,28 +114,22 @@ __device__ __forceinline__ void prepare(InputRow row, int depth, int zero, const
                                                       F::token_term(group.scale, total, zero)};
     });
   } else if constexpr (F::kRounding == Rounding::kRotated) {
-    const SharedRow rotated{reinterpret_cast<float*>(by_warp + 2 * kWarp)};
-    rotate(row, depth, book, team, rotated);
-    Chunk values;
-#pragma unroll 1
-    for (int chunk = team.thread; chunk < chunks; chunk += team.threads) {
-      rotated.read(chunk, values);
-      bits = largest_bits(values, bits);
-    }
-    int* total = reinterpret_cast<int*>(by_warp + kWarp);
-    if (team.thread == 0) *total = 0;
+    const SharedRow rotated{reinterpret_cast<float*>(by_warp + kWarp)};
+    RowTrailer* trailer = reinterpret_cast<RowTrailer*>(scales);
+    if (team.thread == 0) trailer->excess = 0;
+    bits = rotate_part(row, depth, book, team, rotated);
     const Scale whole(team_max(bits, team, by_warp), 127);
+    if (team.thread == 0) trailer->scale = whole.scale;
     int own_total = 0;
 #pragma unroll 1
     for (int chunk = team.thread; chunk < chunks; chunk += team.threads) {
+      Chunk values;
       rotated.read(chunk, values);
       own_total =
           add_bytes(write_bytes<F::kOrder>(values, whole.inverse, chunk, true, record), own_total);
     }
     own_total = __reduce_add_sync(kAllLanes, own_total);
-    if (team.thread % kWarp == 0) atomicAdd(total, own_total);
-    __syncthreads();
-    if (team.thread == 0) *reinterpret_cast<RowTrailer*>(scales) = {whole.scale, *total * zero};
+    if (team.thread % kWarp == 0) atomicAdd(&trailer->excess, own_total * zero);
   } else {
     row.for_each(team, chunks, [&](int, Chunk& values) { bits = largest_bits(values, bits); });
     // A power of two adds no rounding of its own. The values end below twice the limit.
