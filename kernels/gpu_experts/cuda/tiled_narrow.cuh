@@ -248,9 +248,7 @@ __device__ __forceinline__ void load(const Narrow& p, Ring<F> ring, Mailbox& mai
     const WeightCopies<F> weights(p.m, work);
 #pragma unroll 1
     for (int i = 0; i < early; ++i) weights.start(i * kSteps, ptx::shared_address(ring.start(i)));
-    if (!p.ready) {
-      wait_for_previous_kernel();
-    } else if (!p.is_first) {
+    if (!p.is_first) {
       if (lane < work.tile.count) wait_for_count(schedule.progress + work.slot, p.ready);
       __syncwarp();
     }
@@ -343,7 +341,7 @@ __device__ __forceinline__ void multiply(const Narrow& p, Ring<F> ring, const Ma
       if constexpr (S::kGrouped) return Member{of(own.slot)};
       return Member{of(own.slot), {of(own.trailer.scale), of(own.trailer.excess)}};
     });
-    if (p.is_first && p.ready) {
+    if (p.is_first) {
       __syncwarp();
       if (lane < tile.count) count_up(p.schedule.progress + own.slot);
     }
