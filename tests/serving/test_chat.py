@@ -7,7 +7,9 @@ import select
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 from moekit.kernels.models.serving import Source
@@ -92,6 +94,9 @@ def test_a_chat_streams_survives_ctrl_c_and_keeps_its_cache():
         assert (prompt, reused) == (4 + generated + 4, 4 + generated - 1)
         os.write(ours, b"w9")
         read_until("w9")
+        # Python's readline notices a signal only while it waits for a key, not just after an echo.
+        while psutil.Process(process.pid).status() == psutil.STATUS_RUNNING:
+            time.sleep(0.01)
         process.send_signal(signal.SIGINT)
         read_until("ends the chat.*> ")
         os.write(ours, b"/clear\n")
